@@ -1,0 +1,1 @@
+"""The hand method in NumPy: landmarks, regions, stages and TW3 ages."""

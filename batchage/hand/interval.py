@@ -1,0 +1,24 @@
+"""A 90% interval around the TW3 age, wider where the model's own readings disagree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchage.arrays import Array
+
+_AGE_KNOTS = (2.0, 6.0, 10.0, 13.0, 16.5)
+
+
+def interval_terms(age: float, bone_spread: float, gp_gap: float) -> Array:
+    """What the width depends on: the age, through a weight on each knot, and two disagreements."""
+    knots = [np.interp(age, _AGE_KNOTS, row) for row in np.eye(len(_AGE_KNOTS))]
+    return np.array([*knots, bone_spread, gp_gap])
+
+
+@dataclass(frozen=True)
+class Interval:
+    weights: Sequence[float]  # none negative; calibrated on held-out films
+
+    def half_width(self, terms: Array) -> float:
+        return float(terms @ self.weights)

@@ -1,0 +1,41 @@
+"""A progress bar on a terminal, and plain lines in a log."""
+
+import sys
+import time
+from typing import Self
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 30.0
+
+
+class Progress:
+    def __init__(self, *, total: int, unit: str, done: int = 0) -> None:
+        self._total, self._unit, self._initial, self._done = total, unit, done, done
+        self._started = self._last_line = time.monotonic()
+        self._bar = tqdm(total=total, initial=done, unit=unit) if sys.stderr.isatty() else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        elif self._done > self._initial:
+            self._print_line()
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._print_line()
+
+    def say(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)
+
+    def _print_line(self) -> None:
+        self._last_line = time.monotonic()
+        rate = (self._done - self._initial) / max(self._last_line - self._started, 1e-3)
+        left = tqdm.format_interval(max(self._total - self._done, 0) / rate)
+        self.say(f"{self._done:,} of {self._total:,} {self._unit}s, {rate:.1f}/s, {left} left")

@@ -1,0 +1,43 @@
+"""Every reason for which a file gets no bone age. docs/columns.md explains them."""
+
+SKIPPED = (
+    "not_an_image", "not_a_file", "other_modality", "colour_image", "thumbnail",
+    "unsupported_container",
+)  # fmt: skip
+REJECTED = (
+    "for_processing", "multi_frame", "too_small", "no_hand", "incomplete_hand", "poor_image",
+    "bones_disagree", "unknown_sex",
+)  # fmt: skip
+ERRORS = (
+    "empty", "truncated", "corrupt", "constant", "unsupported_encoding", "too_large", "encrypted",
+    "decoder_crashed", "not_permitted", "vanished", "io_error", "unreadable_folder",
+    "scoring_failed",
+)  # fmt: skip
+
+# These may pass without the file changing, so every run tries again.
+TRANSIENT = {"not_permitted", "vanished", "io_error", "unreadable_folder", "scoring_failed"}
+
+STATUS_OF = (
+    dict.fromkeys(SKIPPED, "skipped")
+    | dict.fromkeys(REJECTED, "rejected")
+    | dict.fromkeys(ERRORS, "error")
+)
+
+
+class NotScored(Exception):  # noqa: N818 - most of these are outcomes, not errors
+    """Why one file gets no bone age. The detail never quotes a path or a header's free text."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def columns(self) -> dict[str, str]:
+        return {"status": STATUS_OF[self.reason], "reason": self.reason, "detail": self.detail}
+
+
+def from_os_error(error: OSError) -> NotScored:
+    if isinstance(error, PermissionError):
+        return NotScored("not_permitted", "Reading the file is not permitted.")
+    if isinstance(error, FileNotFoundError):
+        return NotScored("vanished", "The file, or the target of its link, is gone.")
+    return NotScored("io_error", f"The file could not be read: {error.strerror}.")
