@@ -1,0 +1,133 @@
+"""The header fields that results keep, and whether a header promises a radiograph.
+
+A malformed field is null; it never costs the row. The patient's name is never read, and the
+birth date goes no further than this module.
+"""
+
+import re
+from datetime import date
+from typing import Any
+
+from pydicom import Dataset
+from pydicom.multival import MultiValue
+
+from batchage.reasons import NotScored
+
+RADIOGRAPHY = {"CR", "DX", "RG", "DR"}
+_UNSPECIFIC = {None, "OT", "SC"}
+_STORAGE = "1.2.840.10008.5.1.4.1.1."
+_FOR_PROCESSING = _STORAGE + "1.1.1"
+_RADIOGRAPH_CLASSES = {_STORAGE + "1", _STORAGE + "1.1", _FOR_PROCESSING}
+_CAPTURE_CLASSES = {_STORAGE + suffix for suffix in ("7", "7.2", "7.3", "7.4")}
+
+_SEXES = {"F": "F", "FEMALE": "F", "M": "M", "MALE": "M"}
+_DAYS_IN = {"D": 1.0, "W": 7.0, "M": 365.25 / 12, "Y": 365.25}
+_PLACEHOLDER_DATES = {date(1970, 1, 1), date(1901, 1, 1)}
+_OLDEST_YEARS = 110
+
+_TEXT_COLUMNS = {
+    "sop_instance_uid": "SOPInstanceUID",
+    "study_instance_uid": "StudyInstanceUID",
+    "patient_id": "PatientID",
+    "accession_number": "AccessionNumber",
+    "manufacturer": "Manufacturer",
+    "station": "StationName",
+}
+# The longest value that the standard allows. A damaged length makes an element swallow its
+# neighbours, and the patient's name may be among them.
+_LONGEST_TEXT = 64
+
+
+def value(dataset: Dataset, keyword: str) -> Any:
+    try:
+        return dataset.get(keyword)
+    except Exception:  # pydicom converts on access, and fails in many ways
+        return None
+
+
+def text(dataset: Dataset, keyword: str) -> str | None:
+    found = value(dataset, keyword)
+    if isinstance(found, MultiValue):
+        found = "\\".join(map(str, found))
+    if not isinstance(found, str):
+        return None
+    found = found.strip(" \0")
+    if len(found) > _LONGEST_TEXT or "\0" in found:
+        return None
+    return found.encode("utf-8", "replace").decode() or None
+
+
+def code(dataset: Dataset, keyword: str) -> str | None:
+    return (text(dataset, keyword) or "").upper() or None
+
+
+def numbers(dataset: Dataset, keyword: str) -> list[float]:
+    found = value(dataset, keyword)
+    try:
+        return [float(n) for n in (found if isinstance(found, MultiValue | list) else [found])]
+    except (TypeError, ValueError):
+        return []
+
+
+def header_columns(dataset: Dataset) -> dict[str, Any]:
+    study_date = _date(dataset, "StudyDate") or _date(dataset, "AcquisitionDate")
+    return {
+        **{column: text(dataset, keyword) for column, keyword in _TEXT_COLUMNS.items()},
+        "modality": code(dataset, "Modality"),
+        "sex": _SEXES.get(code(dataset, "PatientSex") or ""),
+        "study_date": study_date,
+        **_age(dataset, study_date),
+    }
+
+
+def require_radiograph(dataset: Dataset) -> None:
+    modality = code(dataset, "Modality")
+    meta = getattr(dataset, "file_meta", Dataset())
+    sop_class = text(dataset, "SOPClassUID") or text(meta, "MediaStorageSOPClassUID")
+    has_image = "Rows" in dataset
+    if modality not in RADIOGRAPHY | _UNSPECIFIC:
+        raise NotScored("other_modality", "The modality is not plain radiography.")
+    if not has_image:
+        if sop_class is None or sop_class in _RADIOGRAPH_CLASSES | _CAPTURE_CLASSES:
+            raise NotScored("truncated", "The file ends, or is damaged, before its image.")
+        raise NotScored("not_an_image", "A DICOM object without an image.")
+    known = _RADIOGRAPH_CLASSES | _CAPTURE_CLASSES
+    if (
+        modality in _UNSPECIFIC
+        and (sop_class or "").startswith(_STORAGE)
+        and sop_class not in known
+    ):
+        raise NotScored("other_modality", "The SOP class is not plain radiography.")
+    if sop_class == _FOR_PROCESSING or code(dataset, "PresentationIntentType") == "FOR PROCESSING":
+        raise NotScored("for_processing", "Raw detector data; use the FOR PRESENTATION image.")
+    if max(numbers(dataset, "NumberOfFrames"), default=1) > 1:
+        raise NotScored("multi_frame", "The file holds several frames.")
+
+
+def _date(dataset: Dataset, keyword: str) -> date | None:
+    try:
+        found = date.fromisoformat(re.sub(r"[-./]", "", text(dataset, keyword) or ""))
+    except ValueError:
+        return None
+    return found if 1900 < found.year < 2200 and found not in _PLACEHOLDER_DATES else None
+
+
+def _age(dataset: Dataset, study_date: date | None) -> dict[str, Any]:
+    stated = re.fullmatch(r"(\d{1,3}) ?([DWMY])", code(dataset, "PatientAge") or "")
+    stated_days = int(stated[1]) * _DAYS_IN[stated[2]] if stated and int(stated[1]) else None
+    birth_date = _date(dataset, "PatientBirthDate")
+    if birth_date and study_date:
+        days = (study_date - birth_date).days
+        # Anonymisers overwrite dates and keep PatientAge, so it wins where they disagree.
+        agrees = stated_days is None or abs(days - stated_days) < 1.5 * _DAYS_IN["Y"]
+        if 0 < days < _OLDEST_YEARS * _DAYS_IN["Y"] and agrees:
+            return _age_columns(days, "dates", "month")
+    if stated and stated_days and stated_days < _OLDEST_YEARS * _DAYS_IN["Y"]:
+        return _age_columns(stated_days, "patient_age", "year" if stated[2] == "Y" else "month")
+    return {}
+
+
+def _age_columns(days: float, source: str, precision: str) -> dict[str, Any]:
+    # An exact age and the study date would give the birth date away.
+    months = round(days / _DAYS_IN["M"])
+    return {"age_years": months / 12, "age_source": source, "age_precision": precision}

@@ -1,0 +1,125 @@
+"""One file to its header columns and, if it is a radiograph, its film. Never raises."""
+
+import hashlib
+import logging
+import warnings
+from dataclasses import dataclass, field
+from datetime import date
+from typing import IO, Any
+
+from pydicom import Dataset
+
+from batchage.archive import dicom, picture
+from batchage.archive.decode import decode
+from batchage.archive.entry import Entry
+from batchage.archive.greyscale import to_film
+from batchage.archive.header import RADIOGRAPHY, header_columns, require_radiograph
+from batchage.archive.limits import MAX_FILE_BYTES, MAX_PIXELS, MIN_SIDE
+from batchage.arrays import Array, Film
+from batchage.reasons import NotScored, from_os_error
+
+# pydicom's complaints quote header values.
+logging.getLogger("pydicom").disabled = True
+
+_CONTAINERS = (b"PK\x03\x04", b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!")
+_IMAGE_SUFFIXES = (".dcm", ".dicom", ".png", ".jpg", ".jpeg", ".webp")
+
+
+@dataclass
+class Reading:
+    """`columns` has a status unless the file is a radiograph that awaits scoring."""
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    film: Film | None = None
+
+
+def read_within(entry: Entry, dates: tuple[date, date] | None, *, pixels: bool) -> Reading | None:
+    """None for a file outside the study dates. An unreadable one may lie within them."""
+    if dates:
+        header = read(entry, pixels=False).columns
+        day = header.get("study_date")
+        if not (dates[0] <= day <= dates[1] if day else header.get("status") == "error"):
+            return None
+    return read(entry, pixels=pixels)
+
+
+def read(entry: Entry, *, pixels: bool = True) -> Reading:
+    reading = Reading(entry.columns())
+    fault = entry.fault
+    if fault is None:
+        try:
+            with warnings.catch_warnings(action="ignore"), entry.open() as file:
+                _read_into(reading, entry, file, pixels)
+        except Exception as error:  # damaged files make parsers and codecs raise anything
+            fault = _explain(error)
+    if fault:
+        reading.columns |= fault.columns()
+    return reading
+
+
+def _read_into(reading: Reading, entry: Entry, file: IO[bytes], pixels: bool) -> None:
+    start = file.read(132)
+    if not start:
+        raise NotScored("empty", "The file is empty.")
+    if dicom.looks_like_dicom(start):
+        if entry.members:
+            _require_file_size(entry)  # seeking in a zip member inflates it
+        header = dicom.parse(file, pixels=False)
+        reading.columns |= header_columns(header)
+        require_radiograph(header)
+        _require_size(reading, entry, header.Rows, header.Columns)
+        if pixels:
+            dataset = dicom.parse(file, pixels=True)
+            _add_film(reading, decode(dataset), dataset)
+            file.read()  # a zip checks a member's CRC at its end
+    elif picture.looks_like_picture(start):
+        image = picture.open_picture(file)
+        _require_size(reading, entry, image.height, image.width)
+        if pixels:
+            _add_film(reading, picture.decode_picture(image), Dataset())
+    elif start.startswith(_CONTAINERS):
+        raise NotScored("unsupported_container", "Only containers named .zip are opened.")
+    elif _named_like_an_image(entry) or not any(start):
+        raise NotScored("corrupt", "The file does not begin as DICOM, PNG or JPEG files do.")
+    else:
+        raise NotScored("not_an_image", "Not a DICOM, PNG or JPEG file.")
+
+
+def _named_like_an_image(entry: Entry) -> bool:
+    name = entry.path.rpartition("/")[2].lower()
+    return name.endswith(_IMAGE_SUFFIXES) and not name.startswith("._")  # macOS side files
+
+
+def _require_file_size(entry: Entry) -> None:
+    if entry.size > MAX_FILE_BYTES:
+        raise NotScored("too_large", "The file is larger than 512 MiB.")
+
+
+def _require_size(reading: Reading, entry: Entry, rows: int, columns: int) -> None:
+    reading.columns |= {"image_width": int(columns), "image_height": int(rows)}
+    _require_file_size(entry)
+    if rows * columns > MAX_PIXELS:
+        raise NotScored("too_large", "The image has more than 100 million pixels.")
+    if min(rows, columns) < MIN_SIDE:
+        reason = "too_small" if reading.columns.get("modality") in RADIOGRAPHY else "thumbnail"
+        raise NotScored(reason, f"A side of the image is under {MIN_SIDE} pixels.")
+
+
+def _add_film(reading: Reading, pixels: Array, dataset: Dataset) -> None:
+    # Every fourth row tells two exposures apart at a quarter of the cost.
+    fingerprint = hashlib.sha256(pixels[::4].tobytes()).hexdigest()[:16]
+    reading.film, flags = to_film(pixels, dataset)
+    reading.columns |= {"flags": flags, "pixel_hash": fingerprint}
+
+
+def _explain(error: Exception) -> NotScored:
+    """Library messages may quote the file's content, so only their kind is kept."""
+    if isinstance(error, NotScored):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        return from_os_error(error)
+    if isinstance(error, MemoryError):
+        return NotScored("io_error", "There was not enough memory to read the file.")
+    if isinstance(error, EOFError):
+        return NotScored("truncated", "The file ends early.")
+    return NotScored("corrupt", f"The file could not be decoded ({type(error).__name__}).")

@@ -1,0 +1,1 @@
+"""Read the sheets that people bring: CSV, TSV, Excel and Parquet."""
