@@ -1,0 +1,1 @@
+"""Model bundles, and the engines that execute them."""

@@ -1,0 +1,1 @@
+"""Networks, losses and data for training a model bundle. Needs the `train` extra."""
