@@ -1,0 +1,3 @@
+from batchage.cli import main
+
+main(prog_name="batchage")

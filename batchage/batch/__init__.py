@@ -1,0 +1,1 @@
+"""A run over an archive. The only package that knows Ray."""

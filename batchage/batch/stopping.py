@@ -1,0 +1,41 @@
+"""Turn Ctrl-C and SIGTERM into a stop at the next safe point."""
+
+import signal
+from typing import Self
+
+from batchage.errors import BatchageError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class StoppedError(BatchageError):
+    def __init__(self, number: int) -> None:
+        super().__init__("Stopped. Finished rows are kept; run the same command again to go on.")
+        self.exit_code = 128 + number
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._before = {number: signal.getsignal(number) for number in _SIGNALS}
+
+    def __enter__(self) -> Self:
+        self.listen()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def listen(self) -> None:
+        """Call again after Ray starts, which installs a handler of its own."""
+        for number, handler in self._before.items():
+            if not (number == signal.SIGHUP and handler == signal.SIG_IGN):  # under nohup
+                signal.signal(number, self._note)
+
+    def check(self) -> None:
+        if self._received:
+            raise StoppedError(self._received)
+
+    def _note(self, number: int, _: object) -> None:
+        self._received = number

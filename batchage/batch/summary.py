@@ -1,0 +1,27 @@
+"""The closing summary: counts only, since paths and ids are patient data."""
+
+from batchage.batch.run import Outcome
+
+_STATUSES = ("ok", "rejected", "skipped", "error")
+
+
+def summarise(outcome: Outcome, *, dry: bool = False) -> list[str]:
+    plan, counts = outcome.plan, outcome.counts
+    total = counts.total()
+    files = f"{total:,} file{'' if total == 1 else 's'}"
+    lines = [f"A run would read {files}" if dry else f"Read {files} in {outcome.seconds:.1f} s"]
+    for status in ("to score", *_STATUSES[1:]) if dry else _STATUSES:
+        reasons = {reason: n for (its, reason), n in counts.most_common() if its == status}
+        listed = ", ".join(f"{reason} {n:,}" for reason, n in reasons.items() if reason)
+        lines.append(f"  {status:<9}{sum(reasons.values()):>9,}  {listed}".rstrip())
+    notes = {
+        "Unchanged since an earlier run": plan.unchanged,
+        "  of which unreadable (--retry reads them again)": plan.unchanged_errors,
+        "Outside the study dates, or undated": outcome.outside_dates,
+        "Left for a later run by --limit": plan.held_back,
+        "Rows that an earlier model made (see the model column)": outcome.rows_of_other_models,
+    }
+    lines += [f"{text}: {count:,}" for text, count in notes.items() if count]
+    if counts["rejected", "unknown_sex"]:
+        lines.append("Some hands have no sex. Give it with --metadata FILE and run again.")
+    return lines

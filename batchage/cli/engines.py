@@ -1,0 +1,6 @@
+import click
+
+
+@click.group()
+def engines() -> None:
+    """Build, list and check inference engines."""

@@ -1,0 +1,18 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+
+import click
+
+model_option = click.option(
+    "--model",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A model bundle.  [default: the shipped one]",
+)
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(["auto", "tensorrt", "torch", "cpu"], case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="What executes the networks.",
+)

@@ -1,0 +1,64 @@
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchage.batch.settings import Settings
+from batchage.cli.options import backend_option, model_option
+from batchage.terminal import printable
+
+_UNREADABLE_FILES = 3
+_DATE = click.DateTime(["%Y-%m-%d", "%Y%m%d"])
+
+
+@click.command()
+@click.argument("archives", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="batchage-results",
+    show_default=True,
+    help="The results folder. Running again resumes.",
+)
+@click.option(
+    "--metadata",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A sheet of sex and age; needed for PNG and JPEG, and overrides headers.",
+)
+@model_option
+@backend_option
+@click.option("--workers", type=click.IntRange(1), help="CPU cores to use.  [default: all]")
+@click.option("--since", type=_DATE, metavar="DATE", help="First study date, as 2025-01-31.")
+@click.option("--until", type=_DATE, metavar="DATE", help="Last study date.")
+@click.option("--limit", type=click.IntRange(1), help="Read at most this many files.")
+@click.option("--retry", is_flag=True, help="Read unchanged files that had errors again.")
+@click.option("--overwrite", is_flag=True, help="Replace rows of another model or other metadata.")
+@click.option("--group-readable", is_flag=True, help="Let the owner's group read new results.")
+@click.option("--strict", is_flag=True, help="Exit with 3 if any file is unreadable.")
+@click.option("--dry-run", is_flag=True, help="Count from headers alone, and write nothing.")
+def run(
+    since: datetime | None, until: datetime | None, strict: bool, dry_run: bool, **options: Any
+) -> None:
+    """Score every hand radiograph in ARCHIVES (folders, zips or files)."""
+    if since and until and since > until:
+        raise click.UsageError("--since lies after --until.")
+    first, last = (moment.date() if moment else None for moment in (since, until))
+    unreadable = score_and_report(Settings(since=first, until=last, **options), dry=dry_run)
+    if strict and unreadable:
+        raise SystemExit(_UNREADABLE_FILES)
+
+
+def score_and_report(settings: Settings, *, dry: bool = False) -> int:
+    """Returns the number of unreadable files."""
+    from batchage.batch.run import dry_run, run_archive
+    from batchage.batch.summary import summarise
+
+    outcome = (
+        dry_run(settings) if dry else run_archive(settings, lambda s: click.echo(printable(s)))
+    )
+    click.echo("\n".join(summarise(outcome, dry=dry)))
+    if not dry:
+        click.echo(printable(f"Results: {settings.output / '*.parquet'}"))
+    return outcome.unreadable

@@ -1,0 +1,60 @@
+"""Read a results folder, also while a run is writing to it or after one was killed.
+
+Parts are numbered as they are written. Where a path has two rows, the later part's is current.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+
+from batchage.errors import BatchageError
+from batchage.results.schema import FORMAT_VERSION, SCHEMA, VERSION_KEY
+
+PART = "part"  # an extra column on request: the number of the row's part
+_ATTEMPTS = 20
+
+
+def list_parts(folder: Path) -> dict[int, Path]:
+    parts = folder.glob("part-" + "[0-9]" * 8 + ".parquet")
+    return dict(sorted((int(part.stem[5:]), part) for part in parts))
+
+
+def load_results(folder: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> pl.DataFrame:
+    """The current row of each file, with `path` and the columns asked for."""
+    if not list_parts(folder):
+        raise BatchageError(f"{folder} holds no results. Make them with `batchage run`.")
+    return current_rows(all_rows(folder, columns))
+
+
+def current_rows(rows: pl.DataFrame) -> pl.DataFrame:
+    current = rows["path"].is_last_distinct()
+    return rows if current.all() else rows.filter(current)
+
+
+def all_rows(folder: Path, columns: Sequence[str]) -> pl.DataFrame:
+    """Every row in order of writing, superseded ones included."""
+    wanted = list(dict.fromkeys(["path", *columns]))
+    empty = pl.DataFrame(SCHEMA.empty_table()).with_columns(pl.lit(0, pl.Int32).alias(PART))
+    for _ in range(_ATTEMPTS):
+        parts = list_parts(folder)
+        try:
+            frames = [_read_part(number, part, wanted) for number, part in parts.items()]
+        except FileNotFoundError:  # a run has just merged this part into a later one
+            continue
+        return pl.concat([empty.select(wanted), *frames])
+    raise BatchageError(f"{folder} keeps changing. Try again when its run has ended.")
+
+
+def _read_part(number: int, part: Path, columns: list[str]) -> pl.DataFrame:
+    try:
+        version = pl.read_parquet_metadata(part).get(VERSION_KEY.decode(), "")
+        if not version.isdigit() or int(version) > FORMAT_VERSION:
+            raise BatchageError(f"{part} was written by a newer batchage, or by another program.")
+        rows = pl.scan_parquet(part, glob=False, hive_partitioning=False)
+        return rows.with_columns(pl.lit(number, pl.Int32).alias(PART)).select(columns).collect()
+    except pl.exceptions.PolarsError:
+        part.stat()
+        raise BatchageError(
+            f"{part} is damaged. Restore it, or remove it and run again to score its files anew."
+        ) from None

@@ -1,0 +1,79 @@
+"""Leave exactly one row a file: drop replaced rows, flag repeated UIDs, merge small parts.
+
+Only current rows are copied, always into a later part, and the old parts go afterwards. A crash
+in between leaves rows twice, which readers and the next run resolve.
+"""
+
+from collections.abc import Collection, Iterator
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchage.results.read import PART, all_rows, list_parts
+from batchage.results.schema import SCHEMA
+from batchage.results.store import Store
+
+_FULL_PART_ROWS = 5_000
+_UID_FLAGS = ["duplicate", "uid_conflict"]
+
+
+def settle(store: Store, drop: Collection[str] = ()) -> None:
+    """`drop` names paths whose rows must go altogether."""
+    rows = all_rows(store.folder, [PART, "sop_instance_uid", "pixel_hash", "flags"])
+    keep = pl.col("path").is_last_distinct() & ~pl.col("path").is_in(list(drop))
+    rows = rows.with_row_index().with_columns(keep=keep)
+    rows = rows.join(_uid_flags(rows.filter("keep")), on="index", how="left", maintain_order="left")
+    had = pl.coalesce(pl.when(pl.col("flags").list.contains(f)).then(pl.lit(f)) for f in _UID_FLAGS)
+    rows = rows.select(PART, "keep", "uid_flag", changed=pl.col("uid_flag").ne_missing(had))
+    parts = list_parts(store.folder)
+    for group in _groups_to_rewrite(rows):
+        tables = [_current(pq.read_table(parts[n]), rows.filter(pl.col(PART) == n)) for n in group]
+        merged = pa.concat_tables(tables)
+        if merged.num_rows or len(list_parts(store.folder)) == len(group):
+            store.write_part(merged)
+        for number in group:
+            parts[number].unlink()
+
+
+def _uid_flags(rows: pl.DataFrame) -> pl.DataFrame:
+    """Of equal films the first by path goes unflagged; films that differ are all flagged."""
+    uid = "sop_instance_uid"
+    repeated = rows.drop_nulls([uid, "pixel_hash"]).filter(pl.col(uid).is_duplicated())
+    flag = (
+        pl.when(pl.col("pixel_hash").n_unique().over(uid) > 1)
+        .then(pl.lit("uid_conflict"))
+        .when(~pl.col(uid).is_first_distinct())
+        .then(pl.lit("duplicate"))
+    )
+    return repeated.sort("path").select("index", uid_flag=flag)
+
+
+def _groups_to_rewrite(rows: pl.DataFrame) -> Iterator[list[int]]:
+    parts = rows.group_by(PART, maintain_order=True).agg(
+        size=pl.len(), stale=(~pl.col("keep") | pl.col("changed")).any()
+    )
+    group: list[int] = []
+    total, needed = 0, False
+    for number, size, stale in parts.iter_rows():
+        if stale or size < _FULL_PART_ROWS:
+            group.append(number)
+            total, needed = total + size, needed or stale or len(group) > 1
+        if total >= _FULL_PART_ROWS:
+            yield group
+            group, total, needed = [], 0, False
+    if needed:
+        yield group
+
+
+def _current(table: pa.Table, plan: pl.DataFrame) -> pa.Table:
+    if plan["changed"].any():
+        flags = [
+            [flag for flag in old if flag not in _UID_FLAGS] + ([new] if new else [])
+            for old, new in zip(table["flags"].to_pylist(), plan["uid_flag"], strict=True)
+        ]
+        field = SCHEMA.field("flags")
+        table = table.set_column(
+            SCHEMA.get_field_index("flags"), field, pa.array(flags, field.type)
+        )
+    return table.filter(plan["keep"].to_arrow()).cast(SCHEMA)
