@@ -1,0 +1,72 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchage.evaluation.settings import Settings, parse_columns, parse_edges
+from batchage.terminal import printable
+
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("results", type=_FOLDER)
+@click.option("--labels", type=_FILE, required=True, help="Readings: CSV, TSV, Excel or Parquet.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="batchage-evaluation",
+    show_default=True,
+    help="The folder for tables, figures and the page.",
+)
+@click.option("--keypoints", type=_FILE, help="Marked points: a table or COCO JSON.")
+@click.option("--against", type=_FOLDER, metavar="RESULTS", help="Another run to compare with.")
+@click.option("--split", metavar="NAME", help="Use only the labels of this split.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="NAME=HEADING",
+    help="Read a heading of the labels as NAME, such as bone_age_months=BA. Repeatable.",
+)
+@click.option(
+    "--age",
+    type=click.Choice(["tw3", "gp"], case_sensitive=False),
+    default="tw3",
+    show_default=True,
+    help="The model's age to judge: TW3-RUS or Greulich-Pyle.",
+)
+@click.option("--clip-reference", is_flag=True, help="Clip references to the TW3 range.")
+@click.option(
+    "--ranges",
+    default="4,6,12,18",
+    show_default=True,
+    help="The edges of the age ranges, in years; a range includes its lower edge.",
+)
+@click.option(
+    "--range-by",
+    type=click.Choice(["reference", "chronological"], case_sensitive=False),
+    default="reference",
+    show_default=True,
+    help="The age that decides a film's range.",
+)
+@click.option(
+    "--sigma",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=0.03,
+    show_default=True,
+    help="The fixed sigma of OKS, as a share of the hand's size.",
+)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the bootstrap."
+)
+def evaluate(columns: tuple[str, ...], ranges: str, **options: Any) -> None:
+    """Compare RESULTS with readings, and write a manuscript's tables and figures."""
+    settings = Settings(columns=parse_columns(columns), edges=parse_edges(ranges), **options)
+
+    from batchage.evaluation.report import write_evaluation
+
+    click.echo(write_evaluation(settings))
+    click.echo(printable(f"Report: {settings.output / 'index.html'}"))

@@ -1,0 +1,1 @@
+"""Results against readings: the tables and figures of the PEARLS paper."""

@@ -1,0 +1,1 @@
+"""Statistics as pure functions: arrays in, numbers with 95% intervals out."""

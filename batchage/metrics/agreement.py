@@ -1,0 +1,61 @@
+"""How well two sets of measurements agree. Errors are estimate minus reference, without NaN."""
+
+import numpy as np
+
+from batchage.arrays import Array
+from batchage.metrics.bootstrap import bootstrap, mean
+from batchage.metrics.estimate import FEWEST, Estimate, share, undefined
+
+ROUNDING = 1e-9  # 8.3 - 7.3 is a little over 1 in floating point
+_AGREEMENT_SDS = 1.96
+
+
+def mean_absolute_error(errors: Array, *, seed: int = 0) -> Estimate:
+    return mean(np.abs(errors), seed=seed)
+
+
+def root_mean_square_error(errors: Array, *, seed: int = 0) -> Estimate:
+    return bootstrap([errors**2], np.sqrt, seed=seed)
+
+
+def share_within(errors: Array, limit: float) -> Estimate:
+    """An error equal to the limit counts as within it."""
+    return share(np.abs(errors) <= limit + ROUNDING)
+
+
+def coverage(references: Array, lows: Array, highs: Array) -> Estimate:
+    return share((references >= lows - ROUNDING) & (references <= highs + ROUNDING))
+
+
+def limits_of_agreement(errors: Array, *, seed: int = 0) -> tuple[Estimate, Estimate]:
+    """Bland and Altman's lower and upper limit: the bias, less and plus 1.96 deviations."""
+    n = len(errors)
+
+    def limit(deviations: float) -> Estimate:
+        return bootstrap(
+            [errors, errors**2],
+            lambda bias, square: bias + deviations * np.sqrt(_variance(bias, square, n)),
+            seed=seed,
+        )
+
+    return limit(-_AGREEMENT_SDS), limit(_AGREEMENT_SDS)
+
+
+def intraclass_correlation(first: Array, second: Array, *, seed: int = 0) -> Estimate:
+    """ICC(2,1): two-way random effects, absolute agreement, single measurement."""
+    n = len(first)
+    if n < FEWEST or np.ptp(first) + np.ptp(second) < ROUNDING:
+        return undefined(n)
+
+    def icc(total: Array, total_square: Array, gap: Array, gap_square: Array) -> Array:
+        cases = _variance(total, total_square, n) / 2
+        residual = _variance(gap, gap_square, n) / 2
+        raters = n * gap**2 / 2
+        return (cases - residual) / (cases + residual + 2 * (raters - residual) / n)
+
+    totals, gaps = first + second, first - second
+    return bootstrap([totals, totals**2, gaps, gaps**2], icc, seed=seed)
+
+
+def _variance(average: Array, average_square: Array, n: int) -> Array:
+    return np.maximum(average_square - average**2, 0) * n / (n - 1)

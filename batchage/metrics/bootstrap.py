@@ -1,0 +1,61 @@
+"""A seeded bootstrap for any function of column means, at a cost linear in the cases.
+
+Beyond MOST_BLOCKS cases, they are dealt at random into that many blocks and the blocks are
+resampled. The blocks are as independent as the cases, so the interval means the same.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+from scipy import special
+
+from batchage.arrays import Array
+from batchage.metrics.estimate import FEWEST, Estimate, exact, undefined
+
+RESAMPLES = 2000
+MOST_BLOCKS = 1000
+
+
+def bootstrap(
+    columns: Sequence[Array], statistic: Callable[..., Array], *, seed: int = 0
+) -> Estimate:
+    """`statistic` takes each column's mean as an argument, and must work on arrays of them."""
+    n = len(columns[0])
+    if n < FEWEST:
+        return undefined(n)
+    block = _blocks(n, seed)
+    sums = np.array([np.bincount(block), *(np.bincount(block, column) for column in columns)])
+    resampled = sums @ _draws(sums.shape[1], seed)
+    with np.errstate(all="ignore"):
+        value = statistic(*(sums[1:].sum(axis=1) / n))
+        replicates = statistic(*(resampled[1:] / resampled[0]))
+    return percentile_interval(float(value), replicates, n)
+
+
+def mean(values: Array, *, seed: int = 0) -> Estimate:
+    return bootstrap([values], lambda average: average, seed=seed)
+
+
+def percentile_interval(value: float, replicates: Array, n: int) -> Estimate:
+    """The expanded percentile interval: the plain one is too narrow for few cases."""
+    replicates = replicates[np.isfinite(replicates)]
+    if not math.isfinite(value) or len(replicates) < RESAMPLES / 2:
+        return exact(value, n)
+    tail = special.ndtr(math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, 0.025))
+    low, high = np.quantile(replicates, [tail, 1 - tail])
+    return Estimate(value, min(float(low), value), max(float(high), value), n)
+
+
+@lru_cache(maxsize=4)
+def _blocks(n: int, seed: int) -> Array:
+    return np.random.default_rng(seed).permutation(n) % MOST_BLOCKS
+
+
+@lru_cache(maxsize=4)
+def _draws(blocks: int, seed: int) -> Array:
+    """How often each block (row) is drawn in each resample (column)."""
+    picks = np.random.default_rng([seed, blocks]).integers(blocks, size=(RESAMPLES, blocks))
+    picks += blocks * np.arange(RESAMPLES)[:, None]
+    return np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape).T.astype(float)
