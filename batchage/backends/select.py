@@ -12,7 +12,12 @@ from batchage.hand.scorer import Engine, Scorer
 
 _INSTALL = 'In a checkout of batchage, run: pip install ".[{extra}]"'
 _MODULES = {"tensorrt": "tensorrt_engine", "torch": "torch_engine", "cpu": "cpu_engine"}
-TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
+BACKENDS = tuple(_MODULES)  # best first
+
+# In order of preference. The `_bindings` names are what NVIDIA's plain wheels install.
+TENSORRT_MODULES = ("tensorrt", "tensorrt_bindings", "tensorrt_rtx", "tensorrt_rtx_bindings")
+RTX_CAPABILITIES = {(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)}
+_OLDEST_TENSORRT_GPU = (7, 5)
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ def choose_backend(requested: str) -> Backend:
             raise BatchageError(f"The torch back end is missing. {_INSTALL.format(extra='train')}")
         return Backend("torch", gpu and _torch_sees_cuda(), "as asked")
     if requested == "tensorrt":
-        tensorrt_module_name()
+        _require_tensorrt_packages()
         if not gpu:
             raise BatchageError(
                 "TensorRT needs an NVIDIA GPU, and none is visible. Use --backend cpu."
@@ -43,12 +48,14 @@ def choose_backend(requested: str) -> Backend:
         return Backend("tensorrt", True, "as asked")
     if not gpu:
         return Backend("cpu", False, "no NVIDIA GPU is visible")
-    if any(map(_installed, TENSORRT_MODULES)):
-        return Backend("tensorrt", True, "an NVIDIA GPU and TensorRT are present")
-    advice = _INSTALL.format(extra="gpu")
-    if _installed("torch", "timm", "safetensors") and _torch_sees_cuda():
-        return Backend("torch", True, f"there is a GPU but no TensorRT. {advice}")
-    return Backend("cpu", False, f"there is a GPU, but nothing installed can use it. {advice}")
+    try:
+        _require_tensorrt_packages()
+        _require_supported_gpus()
+    except BatchageError as obstacle:
+        if _installed("torch", "timm", "safetensors") and _torch_sees_cuda():
+            return Backend("torch", True, f"there is a GPU, but {obstacle}")
+        return Backend("cpu", False, f"there is a GPU, but torch cannot use it and {obstacle}")
+    return Backend("tensorrt", True, "an NVIDIA GPU and TensorRT are present")
 
 
 def tensorrt_module_name() -> str:
@@ -56,6 +63,10 @@ def tensorrt_module_name() -> str:
         if _installed(name):
             return name
     raise BatchageError(f"TensorRT is not installed. {_INSTALL.format(extra='gpu')}")
+
+
+def is_rtx(module: str) -> bool:
+    return module.startswith("tensorrt_rtx")
 
 
 def load_engines(bundle: Bundle, backend: Backend) -> dict[str, Engine]:
@@ -71,8 +82,28 @@ def load_scorer(bundle: Bundle, backend: Backend) -> Scorer:
     return Scorer(bundle.method, engines["keypoints"], engines["stages"])
 
 
+def _require_tensorrt_packages() -> None:
+    tensorrt_module_name()
+    if not _installed("cuda.bindings"):
+        raise BatchageError(f"TensorRT lacks cuda-bindings. {_INSTALL.format(extra='gpu')}")
+
+
+def _require_supported_gpus() -> None:
+    """Only `auto` holds to this, so a GPU that NVIDIA adds later can still be asked for."""
+    rtx = is_rtx(tensorrt_module_name())
+    for gpu in cuda.gpus():
+        if gpu.capability < _OLDEST_TENSORRT_GPU:
+            raise BatchageError(f"TensorRT no longer supports {gpu}.")
+        if rtx and gpu.capability not in RTX_CAPABILITIES:
+            raise BatchageError(f"TensorRT-RTX does not list {gpu}. {_INSTALL.format(extra='gpu')}")
+
+
 def _installed(*modules: str) -> bool:
-    return all(importlib.util.find_spec(module) for module in modules)
+    try:
+        specs = [importlib.util.find_spec(module) for module in modules]
+    except ModuleNotFoundError:  # the parent of a dotted name
+        return False
+    return all(spec and spec.origin for spec in specs)  # a mere folder of that name has no origin
 
 
 def _torch_sees_cuda() -> bool:

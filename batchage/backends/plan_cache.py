@@ -1,0 +1,94 @@
+"""Built TensorRT plans on disk, shared by every worker and run of one user."""
+
+import fcntl
+import hashlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from batchage.errors import BatchageError
+from batchage.files import atomic_write
+
+Loaded = TypeVar("Loaded")
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "batchage")
+
+
+def plan_path(key: str) -> Path:
+    return cache_folder() / f"{key}.plan"
+
+
+def cached_keys() -> list[str]:
+    return sorted(path.stem for path in cache_folder().glob("*.plan"))
+
+
+def read_plan(key: str) -> bytes | None:
+    """None unless the plan is intact and no one else could have written it: it is machine code."""
+    try:
+        with plan_path(key).open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                return None
+            checksum, plan = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    return plan if checksum == _checksum(key, plan) else None
+
+
+def load_or_build(key: str, build: Callable[[], bytes], load: Callable[[bytes], Loaded]) -> Loaded:
+    """`load` raises BatchageError for a plan that it cannot use; a cached one is then rebuilt."""
+    with _one_at_a_time(key):
+        if (plan := read_plan(key)) is not None:
+            with suppress(BatchageError):
+                return load(plan)
+        plan = build()
+        loaded = load(plan)
+        with suppress(OSError):  # without a cache, the next start only takes longer
+            _write(key, plan)
+        return loaded
+
+
+def ensure_cached(key: str, build: Callable[[], bytes], *, force: bool = False) -> bool:
+    """Returns whether the plan had to be built."""
+    with _one_at_a_time(key):
+        if not force and read_plan(key) is not None:
+            return False
+        plan = build()
+        try:
+            _write(key, plan)
+        except OSError as error:
+            raise BatchageError(
+                f"Cannot save plans in {cache_folder()}: {error.strerror}. "
+                "Point XDG_CACHE_HOME at a folder that you can write to."
+            ) from None
+        return True
+
+
+def _write(key: str, plan: bytes) -> None:
+    with atomic_write(plan_path(key)) as file:
+        file.write(_checksum(key, plan))
+        file.write(plan)
+
+
+def _checksum(key: str, plan: bytes) -> bytes:
+    """Covers the key too, so that a renamed plan cannot pass for another model's."""
+    return hashlib.sha256(key.encode() + plan).digest()
+
+
+@contextmanager
+def _one_at_a_time(key: str) -> Iterator[None]:
+    """The system drops the lock of a process that dies, so a killed builder blocks no one."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # writes are atomic, so going without only repeats work
+            cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+            lock = os.open(cache_folder() / f"{key}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
