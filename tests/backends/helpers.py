@@ -1,0 +1,43 @@
+import hashlib
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from batchage.backends.bundle import NETWORKS
+from batchage.backends.reference import TOLERANCES
+from batchage.cli import main
+
+
+def engines(*arguments):
+    return CliRunner().invoke(main, ["engines", *map(str, arguments)], catch_exceptions=False)
+
+
+def edit_manifest(folder, **changes):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | changes))
+
+
+def replace_file(folder, name, content):
+    """With a matching hash, so that the bundle still loads."""
+    (folder / name).write_bytes(content)
+    hashes = json.loads((folder / "manifest.json").read_text())["sha256"]
+    edit_manifest(folder, sha256=hashes | {name: hashlib.sha256(content).hexdigest()})
+
+
+def alter_weights(folder, network, factor):
+    """Scales the kernel of the graph's last convolution."""
+    onnx = pytest.importorskip("onnx")
+    model = onnx.load(folder / f"{network}.onnx")
+    name = [node.input[1] for node in model.graph.node if node.op_type == "Conv"][-1]
+    (tensor,) = [tensor for tensor in model.graph.initializer if tensor.name == name]
+    values = onnx.numpy_helper.to_array(tensor)
+    tensor.CopyFrom(onnx.numpy_helper.from_array((values * factor).astype(values.dtype), name))
+    replace_file(folder, f"{network}.onnx", model.SerializeToString())
+
+
+def assert_close(network, found, expected, share=1.0):
+    for name, ours, theirs in zip(NETWORKS[network][1], found, expected, strict=True):
+        assert (ours.dtype, ours.shape) == (np.float32, theirs.shape)
+        assert np.abs(ours - theirs).max() <= share * TOLERANCES[name], name

@@ -1,0 +1,73 @@
+"""Real engines against the bundle's reference outputs, and against each other."""
+
+import numpy as np
+import pytest
+
+from batchage.backends.bundle import NETWORKS, load_bundle
+from batchage.backends.reference import TOLERANCES
+from batchage.backends.select import Backend, choose_backend, load_engines, load_scorer
+from batchage.errors import BatchageError
+from benchmarks.gpu_engines import varied_inputs, require_parity
+from tests.backends.helpers import alter_weights, assert_close, engines
+
+
+@pytest.fixture(scope="module")
+def cpu(shipped):
+    return load_engines(shipped, choose_backend("cpu"))
+
+
+@pytest.fixture(scope="module")
+def eager(shipped):
+    pytest.importorskip("timm")
+    return load_engines(shipped, Backend("torch", False, "reference"))
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_cpu_engine_agrees_with_torch(shipped, cpu, eager, network):
+    for inputs in (shipped.reference(network)[0], varied_inputs(shipped, network, 3)):
+        assert_close(network, cpu[network](*inputs), eager[network](*inputs), share=0.5)
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_tolerances_leave_room_for_half_precision(shipped, eager, network):
+    """Rounds every layer's output to fp16, as a GPU engine does."""
+    from batchage.backends.torch_engine import TorchEngine, load_network
+
+    module = load_network(shipped, network)
+    for layer in module.modules():
+        if not list(layer.children()):
+            layer.register_forward_hook(lambda _layer, _inputs, out: out.half().float())
+    inputs, expected = shipped.reference(network)
+    assert_close(network, TorchEngine(module)(*inputs), expected)
+
+
+@pytest.mark.parametrize(("network", "factor"), [("keypoints", 1.5), ("stages", np.nan)])
+def test_altered_weights_may_not_score(copied, network, factor):
+    alter_weights(copied, network, factor)
+    with pytest.raises(BatchageError, match=f"The {network} engine does not reproduce"):
+        load_scorer(load_bundle(copied), choose_backend("cpu"))
+
+
+def test_check_prints_each_difference(shipped, cpu):
+    result = engines("check", "--backend", "cpu")
+    assert result.exit_code == 0
+    inputs, expected = shipped.reference("stages")
+    gap = np.abs(cpu["stages"](*inputs)[0] - expected[0]).max()
+    assert f"latents   differs by {gap:.4f}" in result.stdout
+    assert all(name in result.stdout for name in TOLERANCES)
+
+
+def test_check_covers_each_back_end_and_fails_if_one_does(copied, eager, monkeypatch):
+    monkeypatch.setattr("batchage.backends.cuda.gpus", lambda: ())
+    alter_weights(copied, "stages", 1.5)  # torch reads the other copy of the weights
+    result = engines("check", "--model", copied)
+    assert result.exit_code == 1
+    assert "tensorrt: not checked" in result.stdout and "torch-cpu:" in result.stdout
+    assert "FAILED: The stages engine does not reproduce" in result.stdout
+    assert result.stderr == "Error: The check failed for cpu.\n"
+
+
+def test_the_benchmark_notices_misplaced_rows(shipped, cpu, eager):
+    reversing = {"keypoints": lambda views: cpu["keypoints"](views[::-1].copy())}
+    with pytest.raises(BatchageError, match="nothing was timed"):
+        require_parity(shipped, cpu | reversing, (8,))

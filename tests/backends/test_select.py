@@ -1,0 +1,101 @@
+"""The choice of back end, on described machines. Nothing here is executed on them."""
+
+import subprocess
+import sys
+
+import pytest
+
+from batchage.backends import cuda, select
+from batchage.backends.cuda import Gpu
+from batchage.errors import BatchageError
+from tests.backends.helpers import engines
+
+ADA, HOPPER, VOLTA = Gpu("RTX 4090", (8, 9)), Gpu("H100", (9, 0)), Gpu("V100", (7, 0))
+TENSORRT = {"tensorrt", "cuda.bindings"}
+RTX = {"tensorrt_rtx_bindings", "cuda.bindings"}
+TORCH = {"torch", "timm", "safetensors"}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def describe(gpus, modules, torch_sees_cuda=True):
+        monkeypatch.setattr(cuda, "gpus", lambda: tuple(gpus))
+        monkeypatch.setattr(select, "_installed", lambda *names: set(names) <= set(modules))
+        monkeypatch.setattr(select, "_torch_sees_cuda", lambda: torch_sees_cuda)
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    ("gpus", "modules", "label", "why"),
+    [
+        ([], TENSORRT | TORCH, "cpu", "no NVIDIA GPU"),
+        ([HOPPER], TENSORRT | RTX | TORCH, "tensorrt", "are present"),
+        ([ADA], RTX, "tensorrt", "are present"),
+        ([ADA], TORCH, "torch-cuda", 'pip install ".[gpu]"'),
+        ([ADA], set(), "cpu", 'pip install ".[gpu]"'),
+        ([ADA], {"tensorrt"}, "cpu", "cuda-bindings"),
+        ([ADA, HOPPER], RTX | TORCH, "torch-cuda", "does not list H100"),
+        ([VOLTA], TENSORRT, "cpu", "no longer supports V100"),
+    ],
+)
+def test_auto_takes_the_best_and_says_why(machine, gpus, modules, label, why):
+    machine(gpus, modules)
+    backend = select.choose_backend("auto")
+    assert (backend.label, backend.on_gpu) == (label, label != "cpu")
+    assert why in backend.why
+
+
+def test_a_torch_without_cuda_is_only_used_when_asked_for(machine):
+    machine([ADA], TORCH, torch_sees_cuda=False)
+    assert select.choose_backend("auto").label == "cpu"
+    assert select.choose_backend("torch").label == "torch-cpu"
+
+
+def test_an_unlisted_gpu_can_be_asked_for(machine):
+    machine([HOPPER], RTX)
+    assert select.choose_backend("tensorrt").label == "tensorrt"
+
+
+@pytest.mark.parametrize(
+    ("backend", "gpus", "modules", "advice"),
+    [
+        ("tensorrt", [ADA], TORCH, 'pip install ".[gpu]"'),
+        ("tensorrt", [ADA], {"tensorrt"}, 'pip install ".[gpu]"'),
+        ("tensorrt", [], TENSORRT, "--backend cpu"),
+        ("torch", [ADA], TENSORRT | {"torch"}, 'pip install ".[train]"'),
+    ],
+)
+def test_asking_for_an_absent_back_end_gives_advice(machine, backend, gpus, modules, advice):
+    machine(gpus, modules)
+    result = engines("check", "--backend", backend)
+    assert result.exit_code == 1
+    assert advice in result.stderr
+
+
+def test_a_folder_is_not_an_installed_package(tmp_path, monkeypatch):
+    (tmp_path / "only_a_folder").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(select, "TENSORRT_MODULES", ("only_a_folder", "absent_parent.child"))
+    with pytest.raises(BatchageError, match="not installed"):
+        select.tensorrt_module_name()
+
+
+def test_list_shows_the_model_and_each_back_end(machine, shipped, cache):
+    machine([HOPPER], TORCH)
+    lines = engines("list").stdout.splitlines()
+    assert lines[:2] == [
+        f"Model: {shipped.id} in {shipped.folder}",
+        "GPUs: H100 (compute capability 9.0)",
+    ]
+    states = [line.split()[:2] for line in lines[3:6]]
+    assert states == [["tensorrt", "absent:"], ["torch", "present,"], ["cpu", "present,"]]
+    assert "takes torch-cuda" in lines[6]
+    assert lines[7:] == [f"Plans in {cache}: none"]
+    assert not cache.exists()
+
+
+def test_choosing_and_the_gpu_benchmark_import_nothing_heavy(request):
+    code = "import sys, benchmarks.gpu_engines, batchage.cli.engines; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=request.config.rootpath)
+    assert not {b"ray", b"polars", b"torch", b"openvino", b"cuda"} & set(loaded.split())
