@@ -7,7 +7,7 @@ from batchage.backends.bundle import NETWORKS, load_bundle
 from batchage.backends.reference import TOLERANCES
 from batchage.backends.select import Backend, choose_backend, load_engines, load_scorer
 from batchage.errors import BatchageError
-from benchmarks.gpu_engines import varied_inputs, require_parity
+from benchmarks.gpu_engines import require_parity, varied_inputs
 from tests.backends.helpers import alter_weights, assert_close, engines
 
 
