@@ -3,7 +3,6 @@
 Each syntax has one decoder, so results do not depend on which pydicom plugins are installed.
 """
 
-import struct
 from collections.abc import Callable
 
 import imagecodecs
@@ -12,12 +11,9 @@ from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels import get_decoder
 
+from batchage.archive.codestream import require_no_filler, require_whole_frame
 from batchage.arrays import Array
 from batchage.reasons import NotScored
-
-_END_OF_IMAGE = b"\xff\xd9"
-_START_OF_SCAN = 0xDA
-_JPEG_FRAME_MARKERS = {0xC0, 0xC1, 0xC2, 0xC3, 0xF7}
 
 
 def decode(dataset: Dataset) -> Array:
@@ -48,36 +44,10 @@ def _require_no_surplus(dataset: Dataset) -> None:
 
 def _decode_frame(dataset: Dataset, codec: Callable[[bytes], Array]) -> Array:
     frame = next(generate_frames(dataset.PixelData, number_of_frames=1))
-    # Several codecs fill in a missing end without complaint.
-    if _END_OF_IMAGE not in frame.rstrip(b"\0")[-3:]:
-        raise NotScored("truncated", "The compressed frame is incomplete.")
-    if _declared_shape(frame) != (dataset.Rows, dataset.Columns):
-        raise NotScored("corrupt", "The compressed frame and the header differ in size.")
-    return codec(frame)
-
-
-def _jpeg_segments(frame: bytes) -> dict[int, int]:
-    """The position of each marker up to the first scan."""
-    positions: dict[int, int] = {}
-    at = 2
-    while _START_OF_SCAN not in positions:
-        while frame[at + 1] == 0xFF:  # fill bytes
-            at += 1
-        positions[frame[at + 1]] = at
-        at += 2 + int.from_bytes(frame[at + 2 : at + 4])
-    return positions
-
-
-def _declared_shape(frame: bytes) -> tuple[int, int]:
-    """Read before decoding, so that the pixel limit holds for the frame as for the header."""
-    if frame.startswith(b"\xff\xd8"):
-        segments = _jpeg_segments(frame)
-        start = min(at for marker, at in segments.items() if marker in _JPEG_FRAME_MARKERS)
-        return struct.unpack_from(">HH", frame, start + 5)
-    right, bottom, left, top = struct.unpack_from(
-        ">4I", frame, frame.index(b"\xff\x4f\xff\x51") + 8
-    )
-    return bottom - top, right - left
+    require_whole_frame(frame, (dataset.Rows, dataset.Columns))
+    pixels = codec(frame)
+    require_no_filler(frame, pixels)
+    return pixels
 
 
 def _stored_bits_only(pixels: Array, dataset: Dataset) -> Array:

@@ -83,20 +83,15 @@ def header_columns(dataset: Dataset) -> dict[str, Any]:
 def require_radiograph(dataset: Dataset) -> None:
     modality = code(dataset, "Modality")
     meta = getattr(dataset, "file_meta", Dataset())
-    sop_class = text(dataset, "SOPClassUID") or text(meta, "MediaStorageSOPClassUID")
-    has_image = "Rows" in dataset
+    sop_class = text(meta, "MediaStorageSOPClassUID") or text(dataset, "SOPClassUID") or ""
+    known = sop_class in _RADIOGRAPH_CLASSES | _CAPTURE_CLASSES
+    if "Rows" not in dataset and (known or not dataset or not (sop_class or modality)):
+        raise NotScored("truncated", "The file ends, or is damaged, before its image.")
     if modality not in RADIOGRAPHY | _UNSPECIFIC:
         raise NotScored("other_modality", "The modality is not plain radiography.")
-    if not has_image:
-        if sop_class is None or sop_class in _RADIOGRAPH_CLASSES | _CAPTURE_CLASSES:
-            raise NotScored("truncated", "The file ends, or is damaged, before its image.")
+    if "Rows" not in dataset:
         raise NotScored("not_an_image", "A DICOM object without an image.")
-    known = _RADIOGRAPH_CLASSES | _CAPTURE_CLASSES
-    if (
-        modality in _UNSPECIFIC
-        and (sop_class or "").startswith(_STORAGE)
-        and sop_class not in known
-    ):
+    if modality in _UNSPECIFIC and sop_class.startswith(_STORAGE) and not known:
         raise NotScored("other_modality", "The SOP class is not plain radiography.")
     if sop_class == _FOR_PROCESSING or code(dataset, "PresentationIntentType") == "FOR PROCESSING":
         raise NotScored("for_processing", "Raw detector data; use the FOR PRESENTATION image.")

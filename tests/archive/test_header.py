@@ -1,0 +1,51 @@
+from datetime import date
+
+import pytest
+
+from batchage.archive.header import header_columns
+from batchage.demo.export import to_bytes
+from tests.support import hand, read_file, save
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(Invalid value|exceeds the maximum)")
+
+
+@pytest.mark.parametrize(
+    ("born", "stated", "expected"),
+    [
+        ("20150310", None, (120, "dates", "month")),
+        ("20150225", "010Y", (121, "dates", "month")),
+        ("2015.03.10", None, (120, "dates", "month")),
+        (None, "009Y", (108, "patient_age", "year")),
+        (None, "113M", (113, "patient_age", "month")),
+        (None, "26w", (6, "patient_age", "month")),
+        (None, "095D", (3, "patient_age", "month")),
+        ("19000101", "009Y", (108, "patient_age", "year")),
+        ("20000101", "009Y", (108, "patient_age", "year")),  # an anonymiser's date
+        ("19700101", None, None),
+        ("00000000", "009", None),
+        ("20250314", "000Y", None),
+        ("20300101", None, None),
+    ],
+)
+def test_age(born, stated, expected):
+    found = header_columns(hand(StudyDate="20250314", PatientBirthDate=born, PatientAge=stated))
+    if expected is None:
+        assert "age_years" not in found
+    else:
+        assert (found["age_years"] * 12, found["age_source"], found["age_precision"]) == expected
+
+
+@pytest.mark.parametrize(("given", "sex"), [("m", "M"), ("F ", "F"), ("O", None), ("", None)])
+def test_sex(given, sex):
+    assert header_columns(hand(PatientSex=given))["sex"] == sex
+
+
+@pytest.mark.parametrize("character_set", [b"ISO_IR 100", b"ISO IR 100", b"NO SUCH ON"])
+def test_a_misspelt_character_set_costs_nothing(tmp_path, character_set):
+    content = to_bytes(hand(SpecificCharacterSet="ISO_IR 100", StationName="Röntgen"))
+    reading = read_file(save(tmp_path / "IM1", content.replace(b"ISO_IR 100", character_set)))
+    assert reading.film is not None
+    assert (reading.columns["station"], reading.columns["study_date"]) == (
+        "Röntgen",
+        date(2025, 3, 14),
+    )

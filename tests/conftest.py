@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import pytest
+
+from batchage.backends import cuda
+from batchage.backends.bundle import load_bundle
+from batchage.backends.select import choose_backend, load_scorer
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not cuda.device_count():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the public films in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scorer():
+    return load_scorer(load_bundle(), choose_backend("cpu"))
