@@ -14,7 +14,7 @@ from batchage.results.schema import FORMAT_VERSION
 
 _LIBRARIES = (
     "ray", "pydicom", "imagecodecs", "pillow", "opencv-python-headless", "numpy", "pyarrow",
-    "openvino", "torch", "tensorrt", "tensorrt-rtx",
+    "openvino", "torch", "tensorrt", "tensorrt-rtx-cu13-bindings", "cuda-bindings",
 )  # fmt: skip
 
 

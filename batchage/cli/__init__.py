@@ -10,7 +10,18 @@ from batchage import __version__
 from batchage.errors import BatchageError
 from batchage.terminal import printable
 
-_COMMANDS = ("demo", "run", "engines", "train")
+_COMMANDS = (
+    "demo",
+    "run",
+    "evaluate",
+    "audit",
+    "show",
+    "export",
+    "forget",
+    "cvm",
+    "engines",
+    "train",
+)
 
 
 class _Group(click.Group):

@@ -18,7 +18,8 @@ def reference_inputs(hands: list[LocatedHand], recipe: Recipe) -> dict[str, list
     views, wrists, digits = [], [], []
     for start in starts:
         group = by_age[start : start + _FILMS_IN_AN_AVERAGE]
-        windows = [(hand.film, fit_pose(hand.points) @ CLOSE_UP) for hand in group]
+        window = CLOSE_UP @ geometry.turn(0.3 * len(views))  # so that the samples' peaks differ
+        windows = [(hand.film, fit_pose(hand.points) @ window) for hand in group]
         close_ups = np.stack([geometry.sample(*pair, recipe.keypoint_size) for pair in windows])
         views.append(_average(geometry.standardise(close_ups)[:, None]))
         wrist, digit, *_ = stage_batch(group, recipe.cropper(), None)

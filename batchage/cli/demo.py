@@ -1,0 +1,37 @@
+import shlex
+from pathlib import Path
+
+import click
+
+from batchage.batch.settings import Settings
+from batchage.cli.run import score_and_report
+from batchage.terminal import printable
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="batchage-demo")
+def demo(folder: Path) -> None:
+    """Write a small DICOM export to FOLDER/export, and score it into FOLDER/results."""
+    from batchage.demo.export import write_export, write_labels
+    from batchage.results.read import load_results
+
+    export, results, labels = folder / "export", folder / "results", folder / "labels.csv"
+    write_export(export)
+    write_labels(labels)
+    click.echo(
+        "The films are composites, each the average of 60 films. They back no accuracy claim."
+    )
+    score_and_report(Settings(archives=(export,), output=results))
+
+    click.echo(f"\n{'file':<24}{'status':<10}TW3 bone age (90% interval), or the reason for none")
+    for row in load_results(results).sort("path").iter_rows(named=True):
+        found = row["detail"]
+        if row["status"] == "ok":
+            found = "{bone_age_years:4.1f} y ({bone_age_low:.1f} to {bone_age_high:.1f})".format(
+                **row
+            )
+        click.echo(printable(f"{Path(row['path']).name:<24}{row['status']:<10}{found}"))
+
+    evaluate = ["evaluate", results, "--labels", labels, "-o", folder / "evaluation"]
+    click.echo("\nNext:\n  batchage run /your/archive")
+    click.echo(printable(f"  batchage {shlex.join(map(str, evaluate))}"))

@@ -1,0 +1,72 @@
+"""Write the composites as a PACS might, beside some files that must get no bone age."""
+
+import io
+from datetime import date, timedelta
+from pathlib import Path
+
+import numpy as np
+from pydicom import Dataset, FileMetaDataset, uid
+
+from batchage.arrays import Array
+from batchage.demo.composites import COMPOSITES, Composite
+from batchage.errors import BatchageError
+
+_STUDY_DATE = date(2025, 3, 14)
+_NOTE = "ABOUT.txt"
+_ABOUT = """Made by `batchage demo`. Each film is a composite: the average of 60 aligned training
+films of one bone age and sex. They show how batchage works, and say nothing of its accuracy.
+"""
+
+
+def radiograph(pixels: Array, name: str, sex: str, age_months: int) -> Dataset:
+    """A 12-bit DX image of 8-bit pixels, whose UIDs follow from its name."""
+    dataset = Dataset()
+    dataset.file_meta = FileMetaDataset()
+    dataset.SOPClassUID = uid.DigitalXRayImageStorageForPresentation
+    for keyword in ("SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"):
+        setattr(dataset, keyword, uid.generate_uid(entropy_srcs=[keyword, name]))
+    dataset.ImageType = ["DERIVED", "SECONDARY"]
+    dataset.DerivationDescription = "Composite of many films; no patient"
+    dataset.Modality, dataset.Manufacturer, dataset.StationName = "DX", "batchage", "DEMO"
+    dataset.PatientName, dataset.PatientID, dataset.PatientSex = "COMPOSITE^DEMO", name, sex
+    dataset.StudyDate = f"{_STUDY_DATE:%Y%m%d}"
+    dataset.PatientBirthDate = f"{_STUDY_DATE - timedelta(age_months * 365.25 / 12):%Y%m%d}"
+    stored = pixels.astype(np.uint16) * 16
+    dataset.set_pixel_data(stored, "MONOCHROME2", 12, generate_instance_uid=False)
+    dataset.WindowCenter, dataset.WindowWidth = 2048, 4096
+    return dataset
+
+
+def to_bytes(dataset: Dataset) -> bytes:
+    buffer = io.BytesIO()
+    dataset.save_as(buffer, enforce_file_format=True)
+    return buffer.getvalue()
+
+
+def write_export(folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()) and not _is_demo(folder):
+        raise BatchageError(f"{folder} holds other files. Give the demo a new folder.")
+    files = {_NOTE: _ABOUT.encode()}
+    files |= {f"{c.name}.dcm": to_bytes(_of(c, c.film(), c.name)) for c in COMPOSITES}
+    example = COMPOSITES[1]
+    files["fingers-cut-off.dcm"] = to_bytes(_of(example, example.film()[140:], "cut-off"))
+    files["truncated.dcm"] = to_bytes(_of(example, example.film(), "truncated"))[:100_000]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        path = folder / name
+        if not path.exists() or path.read_bytes() != content:  # so that a second demo resumes
+            path.write_bytes(content)
+
+
+def write_labels(path: Path) -> None:
+    if not path.exists():
+        rows = [f"{c.name},{c.bone_age_months}\n" for c in COMPOSITES]
+        path.write_text("id,bone_age_months\n" + "".join(rows))
+
+
+def _of(composite: Composite, pixels: Array, name: str) -> Dataset:
+    return radiograph(pixels, name, composite.sex, composite.bone_age_months)
+
+
+def _is_demo(folder: Path) -> bool:
+    return (folder / _NOTE).is_file() and (folder / _NOTE).read_bytes()[:24] == _ABOUT.encode()[:24]

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Train the shipped model, and put it in engines/compact. Running again resumes.
+#   scripts/train_compact.sh DATA [WORK]
+# DATA holds rsna/ and non-hands/, laid out as in docs/training.md.
+set -euo pipefail
+data=${1:?usage: scripts/train_compact.sh DATA [WORK]}
+work=${2:-batchage-training}
+checkout=$(dirname "$0")/..
+
+# glibc then keeps freed activations, instead of faulting them in again at every step.
+export MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=4000000000
+
+batchage train keypoints "$data/rsna" -o "$work/first" --non-hands "$data/non-hands" --steps 1500
+batchage train keypoints "$data/rsna" -o "$work/second" --non-hands "$data/non-hands" --steps 2500 \
+  --teacher "$work/first"
+batchage train stages "$data/rsna" -o "$work/stages" --epochs 14 \
+  --keypoints "$work/second" --crop-with "$work/first" --name compact \
+  --training-data "RSNA Pediatric Bone Age Challenge 2017 (Halabi et al., Radiology 2018; 290(2):498-503)" \
+  --licence "Research, education and other non-commercial use only; see MODEL_CARD.md"
+cp "$work"/stages/bundle/* "$checkout/engines/compact/"

@@ -1,0 +1,119 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from batchage.backends.bundle import shipped_folder
+from batchage.demo.composites import COMPOSITES
+from batchage.results.store import Store
+from tests.support import batchage, hand, rows_by_name, save
+
+
+@pytest.fixture(scope="module")
+def first_night(tmp_path_factory):
+    base = tmp_path_factory.mktemp("nights")
+    for name in ("stays", "changes", "leaves"):
+        save(base / "export" / name, hand(name))
+    save(base / "export/sexless", hand("sexless", PatientSex=""))
+    save(base / "export/broken.dcm", b"no DICOM")
+    save(base / "export/cd.zip", b"PK\x03\x04 still copying")
+    (base / "export/link").symlink_to(base / "later")
+    batchage("run", base / "export", "-o", base / "results")
+    shutil.copytree(base, base.with_name("first-night"), symlinks=True)
+    return base
+
+
+@pytest.fixture
+def night(first_night):
+    """The archive and results as the first night left them, at the same path."""
+    shutil.rmtree(first_night)
+    shutil.copytree(first_night.with_name("first-night"), first_night, symlinks=True)
+    return first_night / "export", first_night / "results"
+
+
+def test_only_what_changed_is_read(night):
+    archive, results = night
+    before = rows_by_name(results)
+    save(archive / "changes", hand("changes", COMPOSITES[2]))
+    save(archive / "new", hand("new"))
+    save(archive.parent / "later", hand("later"))
+    (archive / "leaves").unlink()
+    with zipfile.ZipFile(archive / "cd.zip", "w") as cd:
+        cd.writestr("readme", "text")
+    (archive.parent / "alias").symlink_to(archive)
+    batchage("run", "alias/../alias/", cwd=archive.parent, *("-o", results))
+    after = rows_by_name(results)
+    assert set(after) == set(before) - {"cd.zip"} | {"new", "cd.zip!readme"}
+    same = {name for name in after if after[name] == before.get(name)}
+    assert same == {"stays", "leaves", "sexless", "broken.dcm"}
+    assert after["changes"]["bone_age_years"] > before["changes"]["bone_age_years"] + 2
+    assert (before["link"]["reason"], after["link"]["status"]) == ("vanished", "ok")
+    assert len(list(results.glob("*.parquet"))) == 1
+
+
+def test_an_unchanged_archive_needs_no_ray(night):
+    archive, results = night
+    (archive / "link").unlink()
+    command = [sys.executable, "-X", "importtime", "-m", "batchage", "run", archive, "-o", results]
+    done = subprocess.run([*command, "--strict"], capture_output=True, text=True)
+    assert "Unchanged since an earlier run: 6" in done.stdout
+    assert done.returncode == 3
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "polars" in imported and not {"ray", "torch"} & imported
+    assert "would read 2 files" in batchage("run", archive, "-o", results, "--retry", "--dry-run")
+
+
+def test_changed_metadata_replaces_ages_only_when_asked(night, tmp_path):
+    archive, results = night
+    before = rows_by_name(results)
+    sheet = save(tmp_path / "sheet.csv", b"id,sex\nsexless,F\n")
+    command = ["run", archive, "-o", results, "--metadata", sheet]
+    assert "would read 2 files" in batchage(*command, "--dry-run")
+    save(sheet, b"id,sex\nsexless,F\nstays,M\n")
+    assert "--overwrite" in batchage(*command, code=1)
+    assert rows_by_name(results) == before
+    batchage(*command, "--overwrite")
+    after = rows_by_name(results)
+    assert (after["sexless"]["status"], after["stays"]["sex"]) == ("ok", "M")
+    assert after["changes"] == before["changes"]
+    assert "would read 1 file" in batchage(*command, "--dry-run")
+
+
+def test_another_model_never_mixes_silently(night, tmp_path):
+    archive, results = night
+    model = shutil.copytree(shipped_folder(), tmp_path / "model")
+    manifest = json.loads((model / "manifest.json").read_text())
+    (model / "manifest.json").write_text(json.dumps(manifest | {"name": "other"}))
+    (archive / "leaves").unlink()
+    command = ["run", archive, "-o", results, "--model", model]
+    assert "--overwrite" in batchage(*command, code=1)
+    assert "earlier model made (see the model column): 1" in batchage(*command, "--overwrite")
+    old = [name for name, row in rows_by_name(results).items() if "other" not in row["model"]]
+    assert old == ["leaves"]
+
+
+def test_an_unmounted_archive_is_an_error_and_costs_no_row(night):
+    archive, results = night
+    before = rows_by_name(results)
+    shutil.rmtree(archive)
+    assert "does not exist" in batchage("run", archive, "-o", results, code=1)
+    archive.mkdir()
+    assert "is empty" in batchage("run", archive, "-o", results, code=1)
+    assert rows_by_name(results) == before
+
+
+def test_a_second_run_is_refused(night):
+    archive, results = night
+    with Store(results):
+        assert "Another run" in batchage("run", archive, "-o", results, code=5)
+
+
+def test_results_never_go_into_the_archive(night):
+    archive, _ = night
+    before = sorted(os.listdir(archive))
+    assert "never writes to" in batchage("run", ".", cwd=archive, code=1)
+    assert sorted(os.listdir(archive)) == before

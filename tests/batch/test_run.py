@@ -1,0 +1,158 @@
+"""One real run over a mixed archive, and what it must leave behind."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import zipfile
+from types import SimpleNamespace
+
+import cv2
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from batchage.demo.export import radiograph, to_bytes
+from batchage.hand.anatomy import BONES, REGIONS
+from batchage.hand.tw3 import TW3
+from batchage.results.schema import SCHEMA
+from tests.archive.storage import picture
+from tests.support import COMMAND, GIRL, batchage, hand, rows_by_name, save
+
+NAME, BORN, FOLDER = "Zyxwvut^Qponm", "20160517", "Zyxwvut-folder"
+OUTCOMES = {
+    "IM1": ("ok", None),
+    "large.dcm": ("ok", None),
+    "cd.zip!IM2": ("ok", None),
+    "listed.png": ("ok", None),
+    "wrong-sex.dcm": ("ok", None),
+    "unlisted.png": ("rejected", "unknown_sex"),
+    "noise.dcm": ("rejected", "no_hand"),
+    "ct.dcm": ("skipped", "other_modality"),
+    "viewer.exe": ("skipped", "not_an_image"),
+    "half.dcm": ("error", "truncated"),
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    base = tmp_path_factory.mktemp("run")
+    archive, film = base / "export" / FOLDER, GIRL.film()
+    save(archive / "IM1", hand(PatientName=NAME, PatientBirthDate=BORN, AccessionNumber="007"))
+    save(archive / "large.dcm", radiograph(cv2.resize(film, None, fx=4, fy=4), "large", "F", 99))
+    with zipfile.ZipFile(archive / "cd.zip", "w") as cd:
+        cd.write(archive / "IM1", "IM2")
+    for name in ("listed.png", "unlisted.png"):
+        save(archive / name, picture(film, "PNG"))
+    save(archive / "wrong-sex.dcm", hand("wrong", PatientSex="M"))
+    noise = np.random.default_rng(0).integers(0, 256, (300, 300))
+    save(archive / "noise.dcm", radiograph(noise, "noise", "M", 99))
+    save(archive / "ct.dcm", hand("ct", Modality="CT"))
+    save(archive / "viewer.exe", b"MZ program")
+    save(archive / "half.dcm", to_bytes(hand("half", PatientName=NAME))[:50_000])
+    sheet = save(base / "sheet.csv", b"File;Sex;Age (years)\nlisted.png;f;9,26\nwrong-sex;F;\n")
+    (base / "home").mkdir()
+
+    trace = base / "trace"
+    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", calls, "-s", "0", "-o", trace]
+    arguments = ["run", archive.parent, "-o", base / "results", "--metadata", sheet, "--strict"]
+    before = {path: path.stat().st_mtime_ns for path in archive.parent.rglob("*")}
+    done = subprocess.run(
+        [*(strace if shutil.which("strace") else []), *COMMAND, *arguments],
+        env=os.environ | {"HOME": str(base / "home")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 3, done.stderr
+    assert before == {path: path.stat().st_mtime_ns for path in archive.parent.rglob("*")}
+    results = base / "results"
+    output = done.stdout + done.stderr
+    return SimpleNamespace(base=base, results=results, rows=rows_by_name(results), output=output)
+
+
+def test_every_file_has_one_row_and_only_ok_rows_have_ages(run):
+    assert {name: (row["status"], row["reason"]) for name, row in run.rows.items()} == OUTCOMES
+    for row in run.rows.values():
+        assert (row["bone_age_years"] is None) == (row["status"] != "ok") == bool(row["detail"])
+    assert all(pq.read_schema(part).equals(SCHEMA) for part in run.results.glob("*.parquet"))
+    assert run.rows["cd.zip!IM2"]["flags"] == ["duplicate"]
+
+
+def test_the_age_follows_from_the_stored_stages(run):
+    row = run.rows["IM1"]
+    score = TW3["F"].rus_score(np.array([row[f"stage_value_{bone}"] for bone in BONES]))
+    assert row["rus_score"] == pytest.approx(score, abs=0.01)
+    assert row["bone_age_years"] == pytest.approx(TW3["F"].bone_age(score), abs=0.001)
+    assert row["bone_age_low"] < GIRL.bone_age_months / 12 < row["bone_age_high"]
+    for bone in BONES:
+        probabilities = row[f"stage_probabilities_{bone}"]
+        assert (len(probabilities), sum(probabilities)) == (9 - (bone == "ulna"), pytest.approx(1))
+        assert row[f"stage_{bone}"] == "ABCDEFGHI"[np.argmax(probabilities)]
+    assert (row["stage_source"], row["accession_number"]) == ("age_derived", "007")
+
+
+def test_regions_are_in_the_stored_pixels(run):
+    small, large = run.rows["IM1"]["rois"], run.rows["large.dcm"]["rois"]
+    assert [region["name"] for region in large] == list(REGIONS)
+    assert (small[0]["x"], small[0]["y"]) == pytest.approx((180, 410), abs=8)  # as composed
+    for a, b in zip(small, large, strict=True):
+        assert (b["x"], b["y"]) == pytest.approx((4 * a["x"] + 1.5, 4 * a["y"] + 1.5), abs=6)
+        assert np.mean(b["corners"], axis=0) == pytest.approx((b["x"], b["y"]), abs=0.01)
+
+
+def test_metadata_fills_in_and_overrides(run):
+    listed, corrected = run.rows["listed.png"], run.rows["wrong-sex.dcm"]
+    assert (listed["sex"], listed["age_years"], listed["age_source"]) == ("F", 9.25, "metadata")
+    assert (corrected["sex"], corrected["age_source"]) == ("F", "dates")
+    assert corrected["bone_age_years"] == run.rows["IM1"]["bone_age_years"]
+
+
+def test_summary_and_manifest(run):
+    assert re.search(r"back end \S+: \w+", run.output)
+    assert re.search(r"10 of 10 files, [\d.]+/s, 00:00 left", run.output)
+    assert re.search(
+        r"ok +5\n +rejected +2 .*\n +skipped +2 .*\n +error +1 +truncated 1", run.output
+    )
+    manifest = json.loads((run.results / "manifest.json").read_text())
+    assert (manifest["outcome"], manifest["counts"]["ok"]) == ("finished", 5)
+    assert manifest["model"]["id"] == run.rows["IM1"]["model"]
+    assert {"batchage", "ray", "pydicom"} <= set(manifest["versions"])
+
+
+def test_nothing_identifying_is_kept_or_shown(run):
+    kept = str(run.rows) + (run.results / "manifest.json").read_text()
+    assert NAME not in kept and BORN not in kept and "2016, 5, 17" not in kept
+    assert run.rows["IM1"]["age_years"] == 106 / 12
+    assert "Zyxwvut" not in run.output
+    assert [p for p in [run.results, *run.results.rglob("*")] if p.stat().st_mode & 0o077] == []
+    assert [p for p in (run.base / "home").iterdir() if p.name != ".cache"] == []
+
+
+def test_only_loopback_is_touched(run):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    trace = (run.base / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]*)"', trace))
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in trace
+
+
+def test_dry_run_counts_and_writes_nothing(run, tmp_path):
+    arguments = ["run", run.base / "export", "-o", tmp_path / "results", "--dry-run"]
+    assert re.search(r"to score +8\n", batchage(*arguments))
+    assert "A run would read 3 files" in batchage(*arguments, "--limit", "3")
+    assert "or undated: 10" in batchage(*arguments, "--since", "2025-03-15")
+    assert "or undated: 3" in batchage(*arguments, "--since", "2025-03-14", "--until", "2025-03-14")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_no_public_sample_gets_an_age(data, tmp_path):
+    batchage("run", data / "dicom", "-o", tmp_path)
+    rows = rows_by_name(tmp_path).values()
+    assert len(rows) == sum(path.is_file() for path in (data / "dicom").rglob("*"))
+    assert all(row["reason"] for row in rows)
+    decodable = [row for row in rows if re.search("/(radiographs|derived|luts)/", row["path"])]
+    assert {row["reason"] for row in decodable} == {"no_hand"}

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from batchage.hand import geometry
+from batchage.hand.anatomy import MEAN_HAND
+from batchage.hand.geometry import apply, shift, stretch, turn
+from batchage.hand.peaks import find_peaks
+from batchage.hand.pose import distortion, fit_pose, shape_error
+
+
+def test_peaks_add_their_offsets_and_suppress_neighbours():
+    heatmaps, offsets = np.zeros((1, 16, 20), np.float32), np.zeros((2, 16, 20), np.float32)
+    heatmaps[0, 4, 10], heatmaps[0, 6, 12], heatmaps[0, 12, 3] = 0.9, 0.8, 0.5
+    offsets[:, 4, 10] = 0.25, 0.75
+    points, confidence = find_peaks(heatmaps, offsets, count=2)
+    assert (points[:, 0] + 0.5) * [20, 16] == pytest.approx(np.array([[10.25, 4.75], [3, 12]]))
+    assert confidence[:, 0] == pytest.approx([0.9, 0.5])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_affine_pose_is_recovered_also_with_points_missing(seed):
+    rng = np.random.default_rng(seed)
+    pose = (
+        shift(*rng.uniform(0, 900, 2)) @ turn(rng.uniform(0, 7)) @ stretch((-1) ** seed * 200, 300)
+    )
+    points = apply(pose, MEAN_HAND)
+    assert shape_error(points, fit_pose(points)) < 1e-9
+    points[:2] = np.nan
+    np.testing.assert_allclose(fit_pose(points), pose, atol=1e-6)
+    assert distortion(pose) == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize("span", [30, 64, 400])
+def test_a_spot_lands_where_the_window_says(span):
+    rows, columns = np.mgrid[:600, :500]
+    window = shift(250, 300) @ turn(0.7) @ stretch(-span, span)
+    x, y = apply(window, np.array([0.2, -0.1]))
+    film = 255 * np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / (span / 12) ** 2)
+    crop = geometry.sample(film.round().astype(np.uint8), window, 64)
+    centre = [(crop * axis).sum() / crop.sum() for axis in np.mgrid[:64, :64]]
+    assert centre == pytest.approx([31.5 - 6.4, 31.5 + 12.8], abs=0.1)

@@ -1,0 +1,56 @@
+import math
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch", reason="needs the train extra")
+pytest.importorskip("timm", reason="needs the train extra")
+
+from batchage.hand import ordinal  # noqa: E402
+from batchage.hand.peaks import find_peaks  # noqa: E402
+from batchage.hand.tw3 import TW3  # noqa: E402
+from batchage.training import stage_losses  # noqa: E402
+from batchage.training.keypoint_network import heatmap_loss, offset_loss  # noqa: E402
+from batchage.training.keypoint_samples import make_targets  # noqa: E402
+from batchage.training.stage_network import fixed_cuts  # noqa: E402
+
+
+def test_targets_decode_to_their_points():
+    points = np.random.default_rng(0).uniform(-0.5, 0.5, (10, 2))
+    points[3], points[4] = np.nan, 0.7
+    heatmaps, labelled, offsets, weights = make_targets(points, 32, 1.0)
+    found, confidence = find_peaks(heatmaps.astype(np.float32), offsets)
+    present = confidence[0] == 1
+    assert np.flatnonzero(~present).tolist() == [3, 4] and np.flatnonzero(~labelled).tolist() == [3]
+    np.testing.assert_allclose(found[0, present], points[present], atol=1e-6)
+    assert weights[~present].sum() == 0
+
+
+def test_keypoint_losses_on_a_worked_case():
+    logits = torch.tensor([0.8, 0.3]).logit().reshape(1, 1, 1, 2)
+    targets = torch.tensor([1.0, 0.5]).reshape(1, 1, 1, 2)
+    expected = -(0.2**2 * math.log(0.8) + 0.5**4 * 0.3**2 * math.log(0.7))
+    assert heatmap_loss(logits, targets, torch.ones(1, 1)).item() == pytest.approx(expected)
+    assert heatmap_loss(logits, targets, torch.zeros(1, 1)).item() == 0
+    offsets = torch.tensor([[0.2, 9.0], [0.9, 9.0]]).reshape(1, 2, 1, 2)
+    loss = offset_loss(offsets, torch.full_like(offsets, 0.5), (targets == 1).float())
+    assert loss.item() == pytest.approx(0.3 + 0.4)
+
+
+@pytest.mark.parametrize("sex", "FM")
+def test_training_and_scoring_compute_the_same_age(sex):
+    latents, cuts = torch.tensor(np.random.default_rng(0).uniform(-14, 30, (50, 13))), fixed_cuts(5)
+    probabilities = stage_losses.log_stage_probabilities(latents, cuts.double()).exp()
+    expected = ordinal.stage_probabilities(latents.numpy(), cuts.numpy())
+    np.testing.assert_allclose(probabilities, expected, atol=1e-9)
+    stages = stage_losses.continuous_stage(probabilities)
+    ages = stage_losses.table_age(stages, torch.full((50, 1), float(sex == "M")))
+    scores = TW3[sex].rus_score(ordinal.continuous_stage(expected))
+    np.testing.assert_allclose(ages, TW3[sex].bone_age(scores), atol=1e-6)
+
+
+def test_a_far_wrong_latent_still_has_a_gradient():
+    latents = torch.full((1, 13), 200.0, requires_grad=True)
+    log_probabilities = stage_losses.log_stage_probabilities(latents, fixed_cuts(5))
+    stage_losses.stage_loss(log_probabilities, torch.full((1, 13), 2.5)).backward()
+    np.testing.assert_allclose(latents.grad, 1 / 13, rtol=1e-4)
