@@ -32,6 +32,11 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="Read a heading of the labels as NAME, such as bone_age_months=BA. Repeatable.",
 )
 @click.option(
+    "--stage-a",
+    type=click.IntRange(0, 1),
+    help="The number of stage A, where the labels give stages as numbers.",
+)
+@click.option(
     "--age",
     type=click.Choice(["tw3", "gp"], case_sensitive=False),
     default="tw3",
@@ -62,6 +67,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the bootstrap."
 )
+@click.option("--figures/--no-figures", default=True, help="Draw figures.  [default: yes]")
 def evaluate(columns: tuple[str, ...], ranges: str, **options: Any) -> None:
     """Compare RESULTS with readings, and write a manuscript's tables and figures."""
     settings = Settings(columns=parse_columns(columns), edges=parse_edges(ranges), **options)

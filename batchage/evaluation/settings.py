@@ -21,12 +21,14 @@ class Settings:
     against: Path | None = None
     split: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)  # our name to the sheet's heading
+    stage_a: int | None = None  # the number that the labels give stage A
     age: str = "tw3"
     clip_reference: bool = False
     edges: tuple[float, ...] = (4, 6, 12, 18)
     range_by: str = "reference"
     sigma: float = 0.03
     seed: int = 0
+    figures: bool = True
 
     def __post_init__(self) -> None:
         if self.clip_reference and self.age == "gp":

@@ -25,9 +25,9 @@ def bootstrap(
     n = len(columns[0])
     if n < FEWEST:
         return undefined(n)
-    block = _blocks(n, seed)
+    block = _blocks(n, seed).astype(np.intp)
     sums = np.array([np.bincount(block), *(np.bincount(block, column) for column in columns)])
-    resampled = sums @ _draws(sums.shape[1], seed)
+    resampled = sums @ _draws(sums.shape[1], seed).astype(float)
     with np.errstate(all="ignore"):
         value = statistic(*(sums[1:].sum(axis=1) / n))
         replicates = statistic(*(resampled[1:] / resampled[0]))
@@ -48,14 +48,15 @@ def percentile_interval(value: float, replicates: Array, n: int) -> Estimate:
     return Estimate(value, min(float(low), value), max(float(high), value), n)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=32)
 def _blocks(n: int, seed: int) -> Array:
-    return np.random.default_rng(seed).permutation(n) % MOST_BLOCKS
+    return (np.random.default_rng(seed).permutation(n) % MOST_BLOCKS).astype(np.int16)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=32)
 def _draws(blocks: int, seed: int) -> Array:
     """How often each block (row) is drawn in each resample (column)."""
     picks = np.random.default_rng([seed, blocks]).integers(blocks, size=(RESAMPLES, blocks))
     picks += blocks * np.arange(RESAMPLES)[:, None]
-    return np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape).T.astype(float)
+    counts = np.bincount(picks.ravel(), minlength=picks.size)
+    return counts.reshape(picks.shape).T.astype(np.uint8)

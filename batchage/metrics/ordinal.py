@@ -1,6 +1,7 @@
 """Agreement on ordered classes, such as stages. Classes are whole numbers from 0."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -44,13 +45,18 @@ def kappa(confusion: Array, weights: Weights = "plain", *, seed: int = 0) -> Est
     classes = np.arange(len(confusion))
     distance = np.abs(classes[:, None] - classes)
     penalty = {"plain": distance > 0, "linear": distance, "quadratic": distance**2}[weights]
-    # Resampling the cases is one multinomial draw over the cells, whatever their number.
-    draws = np.random.default_rng(seed).multinomial(n, counts / n, RESAMPLES)
-    shares = np.vstack([counts, draws]) / n
+    shares = np.vstack([counts, _resampled_cells(tuple(counts), seed)]) / n
     by_chance = ((shares @ penalty[np.ix_(rows, columns)]) * shares).sum(axis=1)
     with np.errstate(all="ignore"):
         kappas = 1 - shares @ penalty[rows, columns] / by_chance
     return percentile_interval(float(kappas[0]), kappas[1:], n)
+
+
+@lru_cache(maxsize=1)
+def _resampled_cells(counts: tuple[int, ...], seed: int) -> Array:
+    """Resampling the cases is one multinomial draw over the cells, whatever their number."""
+    n = sum(counts)
+    return np.random.default_rng(seed).multinomial(n, np.divide(counts, n), RESAMPLES)
 
 
 def exceedance(probabilities: Array) -> Array:

@@ -2,13 +2,15 @@
 
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import matplotlib
 import matplotlib.figure
+import numpy as np
 from matplotlib.axes import Axes
 
 from batchage.arrays import Array
+from batchage.metrics.estimate import Estimate
 from batchage.reports.model import Figure
 
 Canvas = matplotlib.figure.Figure
@@ -60,3 +62,27 @@ def scatter(axes: Axes, x: Array, y: Array, colour: str = COLOURS[0]) -> None:
         return
     shades = matplotlib.colors.LinearSegmentedColormap.from_list("", [f"{colour}30", colour])
     axes.hexbin(x, y, gridsize=60, bins="log", cmap=shades, linewidths=0, rasterized=True)
+
+
+def percent_bars(
+    axes: Axes,
+    places: Array,
+    shares: Sequence[Estimate],
+    *,
+    width: float,
+    colour: str,
+    label: str = "",
+) -> None:
+    """With their intervals. An undefined share is marked, as it would look like 0."""
+    values, lows, highs = 100 * np.array([share[:3] for share in shares], float).T
+    axes.bar(places, values, width, color=colour, label=label)
+    axes.vlines(places, lows, highs, color="black", linewidth=0.9)
+    for place in places[np.isnan(values)]:
+        axes.text(place, 2, "too few films", rotation=90, ha="center", color=GUIDE, size=7)
+    axes.set_ylim(0, 101)
+
+
+def label_groups(axes: Axes, names: Sequence[str], room: int = 6) -> None:
+    """Name the places 0, 1, ... of the x axis; more than `room` names stand upright."""
+    axes.set_xticks(range(len(names)), names, rotation=90 if len(names) > room else 0)
+    axes.set_xlim(-0.6, len(names) - 0.4)

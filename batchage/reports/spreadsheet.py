@@ -21,5 +21,5 @@ def csv_bytes(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> byte
 def _inert(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
-    text = printable(cell)
+    text = cell if cell.isprintable() else printable(cell)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

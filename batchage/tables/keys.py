@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Iterator
 
+import polars as pl
+
 from batchage.tables.reader import Table
 
 # The results column that each heading refers to, the most specific first.
@@ -38,3 +40,14 @@ def path_endings(path: str) -> Iterator[str]:
         if suffix:
             yield rest.removesuffix(suffix)
         rest = rest.partition("/")[2]
+
+
+def plain_paths(paths: pl.Expr) -> pl.Expr:
+    """`plain_path` for a column, less the start that says where a path is counted from."""
+    slashed = paths.str.normalize("NFC").str.replace_many(["\\", "!"], ["/", "/"])
+    return slashed.str.replace(r"^(\.{0,2}/)+", "")
+
+
+def without_extension(paths: pl.Expr) -> pl.Expr:
+    """The last number of a UID is no extension."""
+    return paths.str.replace(r"\.[^./]*[^./0-9][^./]*$", "")

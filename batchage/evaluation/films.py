@@ -1,0 +1,64 @@
+"""A results folder as the films that labels can name."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
+
+from batchage.arrays import Array
+from batchage.errors import BatchageError
+from batchage.hand.anatomy import BONES, STAGE_LETTERS
+from batchage.results.read import all_rows, current_rows, list_parts, load_results
+
+FILE = "#file"  # the row's position in what `load_films` returns
+FILM = "#film"  # equal for files with equal pixels
+RANK = "#rank"  # the status's position in STATUSES
+STATUSES = ("ok", "rejected", "error", "skipped")
+STAGE_COLUMNS = tuple(f"stage_{bone}" for bone in BONES)
+
+_STORED = "#stored"  # the row's position in the folder's parts
+_ROWS_A_BATCH = 8192
+
+
+def load_films(folder: Path, columns: Sequence[str] = ()) -> pl.DataFrame:
+    """Each file's current row, scored ones first. Stages become numbers, with A as 0."""
+    if not list_parts(folder):
+        load_results(folder)  # for its error
+    rows = all_rows(folder, ["status", "reason", "sex", "pixel_hash", *columns])
+    stages = pl.col(column for column in STAGE_COLUMNS if column in columns)
+    rows = rows.with_columns(
+        stages.cast(pl.Enum(list(STAGE_LETTERS))).to_physical().cast(pl.Int8),
+        pl.col("status").cast(pl.Enum(STATUSES)).to_physical().alias(RANK),
+    )
+    films = current_rows(rows.with_row_index(_STORED)).sort(RANK, "path").with_row_index(FILE)
+    film = pl.when(pl.col("pixel_hash").is_null()).then(FILE)
+    film = film.otherwise(pl.col(FILE).min().over("pixel_hash"))
+    return films.with_columns(film.alias(FILM)).drop("pixel_hash")
+
+
+def in_batches(
+    folder: Path, films: pl.DataFrame, columns: Sequence[str]
+) -> Iterator[tuple[Array, pl.DataFrame]]:
+    """Positions in `films` with those rows' `columns`, which are too large to load at once."""
+    order = np.argsort(films[_STORED].to_numpy())
+    stored, paths = films[_STORED].to_numpy()[order].astype(np.int64), films["path"].rechunk()
+    changed = BatchageError(f"{folder} changed while it was read. Wait for its run to end.")
+    start = 0
+    for part in list_parts(folder).values():
+        for batch in pq.ParquetFile(part).iter_batches(_ROWS_A_BATCH, columns=["path", *columns]):
+            wanted = slice(*np.searchsorted(stored, [start, start + batch.num_rows]))
+            if len(order[wanted]):
+                rows = pl.DataFrame(batch.take(stored[wanted] - start))
+                if not rows["path"].equals(paths.gather(order[wanted])):
+                    raise changed
+                yield order[wanted], rows
+            start += batch.num_rows
+    if (stored >= start).any():
+        raise changed
+
+
+def floats(films: pl.DataFrame, column: str) -> Array:
+    """NaN where a value is missing."""
+    return films[column].cast(pl.Float64).to_numpy()
