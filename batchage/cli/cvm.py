@@ -1,0 +1,157 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchage.terminal import printable
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+_NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+_rows_output = click.option(
+    "-o", "--output", type=_NEW_FILE, required=True, help="A .csv or .parquet file."
+)
+_model = click.option(
+    "--model", type=_FILE, help="From `batchage cvm fit`.  [default: the shipped model]"
+)
+_published = click.option(
+    "--published", is_flag=True, help="Keep the slopes of Eq. 7 and 8; fit only the thresholds."
+)
+_seed = click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For what is random."
+)
+
+
+def _reads_a_cohort(command: Callable[..., None]) -> Callable[..., None]:
+    for decorate in (
+        click.option(
+            "--order",
+            metavar="NAMES",
+            help="The order of unnamed points in a folder's files, such as C2p,C2d,C2a,...",
+        ),
+        click.option(
+            "--mm-per-pixel",
+            type=click.FloatRange(0, 1000, min_open=True),
+            help="The scale of rows that state none; 1 if the coordinates are in mm.",
+        ),
+        click.option(
+            "--metadata",
+            "--labels",
+            type=_FILE,
+            help="A sheet of id and any of age, sex, mm_per_pixel, ics or cs.",
+        ),
+        click.argument("table", type=click.Path(exists=True, path_type=Path)),
+    ):
+        command = decorate(command)
+    return command
+
+
+@click.group()
+def cvm() -> None:
+    """Stage cervical vertebral maturation from landmarks.
+
+    TABLE is a sheet with a row a film (CSV, Excel or Parquet), or a folder with a file a film
+    (ImageJ Results, ImageJ ROI or 3D Slicer markups).
+    """
+
+
+@cvm.command()
+@_reads_a_cohort
+@_rows_output
+def measure(output: Path, **source: Any) -> None:
+    """Turn the landmarks of C2 to C4 into the 25 parameters."""
+    from batchage.cvm.cohort import Source
+    from batchage.cvm.commands import write_measurements
+
+    click.echo(printable(write_measurements(Source(**source), output)))
+
+
+@cvm.command()
+@_reads_a_cohort
+@click.option("-o", "--output", type=_NEW_FILE, required=True, help="The model, a .json file.")
+@click.option(
+    "--report", type=_NEW_FOLDER, help="The folder for its tables.  [default: MODEL-report]"
+)
+@click.option(
+    "--validation",
+    type=click.FloatRange(0, 0.5),
+    default=1 / 7,
+    help="The share of each stage to hold out.  [default: 1/7, as in the paper]",
+)
+@_published
+@_seed
+def fit(
+    output: Path, report: Path | None, validation: float, published: bool, seed: int, **source: Any
+) -> None:
+    """Fit a staging model to a cohort with known stages."""
+    from batchage.cvm.cohort import Source
+    from batchage.cvm.commands import write_model
+
+    folder = report or output.with_name(f"{output.stem}-report")
+    summary = write_model(
+        Source(**source), output, folder, validation=validation, published=published, seed=seed
+    )
+    click.echo(printable(summary))
+
+
+@cvm.command()
+@_reads_a_cohort
+@_model
+@_rows_output
+def stage(model: Path | None, output: Path, **source: Any) -> None:
+    """Give each film a stage, iCS1 to iCS4, with probabilities."""
+    from batchage.cvm.cohort import Source
+    from batchage.cvm.commands import write_stages
+
+    click.echo(printable(write_stages(Source(**source), model, output)))
+
+
+@cvm.command()
+@_reads_a_cohort
+@_model
+@click.option(
+    "--cross-validate",
+    is_flag=True,
+    help="Judge the procedure instead: stage each `fold` by a model fitted on the others.",
+)
+@_published
+@click.option(
+    "-o",
+    "--output",
+    type=_NEW_FOLDER,
+    default="batchage-cvm-evaluation",
+    show_default=True,
+    help="The folder for tables, figures and the page.",
+)
+@_seed
+def evaluate(
+    model: Path | None,
+    cross_validate: bool,
+    published: bool,
+    output: Path,
+    seed: int,
+    **source: Any,
+) -> None:
+    """Compare predicted stages with known ones.
+
+    TABLE is the output of `batchage cvm stage`, or anything that it reads.
+    """
+    if model and cross_validate:
+        raise click.UsageError("--cross-validate fits its own models, so it takes no --model.")
+    if published and not cross_validate:
+        raise click.UsageError("--published needs --cross-validate.")
+
+    from batchage.cvm.cohort import Source
+    from batchage.cvm.commands import write_evaluation
+
+    summary = write_evaluation(
+        Source(**source),
+        model,
+        output,
+        cross_validate=cross_validate,
+        published=published,
+        seed=seed,
+    )
+    click.echo(printable(summary))

@@ -1,0 +1,1 @@
+"""Cervical vertebral maturation: landmarks -> parameters -> model -> stage -> report."""
