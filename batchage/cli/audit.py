@@ -1,0 +1,72 @@
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchage.audit.settings import ALERT_EXIT_CODE, Settings
+from batchage.evaluation.settings import parse_columns
+from batchage.terminal import printable
+
+results_argument = click.argument(
+    "results", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def period_options(command: Callable[..., None]) -> Callable[..., None]:
+    """What decides the review list, which `audit` writes and `show --review` draws."""
+    since = click.option(
+        "--since",
+        type=click.DateTime(["%Y-%m-%d", "%Y%m%d"]),
+        metavar="DATE",
+        help="Take everything from this date on as new.  [default: the latest run]",
+    )
+    by = click.option(
+        "--by",
+        type=click.Choice(["study", "processing"], case_sensitive=False),
+        default="study",
+        show_default=True,
+        help="The date that --since refers to.",
+    )
+    limits = click.option("--limits", type=_FILE, help="A TOML file of alert and review limits.")
+    return since(by(limits(command)))
+
+
+@click.command()
+@results_argument
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="batchage-audit",
+    show_default=True,
+    help="The folder for index.html, audit.json and review.csv.",
+)
+@period_options
+@click.option("--labels", type=_FILE, help="Readings, as for `evaluate`; adds accuracy by cohort.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="NAME=HEADING",
+    help="Read a heading of the labels as NAME, such as bone_age_months=BA. Repeatable.",
+)
+def audit(since: datetime | None, columns: tuple[str, ...], **options: Any) -> None:
+    """Compare the latest run in RESULTS with what came before. Exits with 4 on an alert."""
+    day = since.date() if since else None
+    if audit_and_report(Settings(since=day, columns=parse_columns(columns), **options)):
+        raise SystemExit(ALERT_EXIT_CODE)
+
+
+def audit_and_report(settings: Settings) -> bool:
+    """Returns whether there is an alert."""
+    from batchage.audit.report import write_audit
+
+    findings = write_audit(settings)
+    click.echo(printable(findings.verdict))
+    click.echo(printable(f"Audit: {settings.output / 'index.html'}"))
+    if findings.review.height:
+        click.echo(printable(f"Review list (names patients): {settings.output / 'review.csv'}"))
+    return bool(findings.alerts)

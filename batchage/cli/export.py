@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchage.cli.audit import results_argument
+from batchage.terminal import printable
+
+
+@click.command()
+@results_argument
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="A .csv or .xlsx file.",
+)
+@click.option("--per-study", is_flag=True, help="Keep only the best film of each study.")
+@click.option(
+    "--pseudonymise",
+    "--pseudonymize",
+    is_flag=True,
+    help="Keyed hashes for ids; no paths, UIDs or exact dates.",
+)
+@click.option(
+    "--key",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The pseudonyms' secret; made if missing.  [default: RESULTS/.pseudonym-key]",
+)
+@click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+def export(results: Path, output: Path, **options: Any) -> None:
+    """Write RESULTS as one flat CSV or Excel sheet."""
+    if options["key"] and not options["pseudonymise"]:
+        raise click.UsageError("--key goes with --pseudonymise.")
+
+    from batchage.sharing.export import write_export
+
+    click.echo(printable("\n".join(write_export(results, output, **options))))

@@ -1,0 +1,60 @@
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchage.audit.settings import Settings
+from batchage.cli.audit import period_options, results_argument
+from batchage.terminal import printable
+
+
+@click.command()
+@results_argument
+@click.argument("film", required=False)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="A PNG file, or with --review a folder.  [default: batchage-show.png, batchage-review]",
+)
+@click.option("--review", is_flag=True, help="Draw the audit's review list as a local gallery.")
+@period_options
+@click.option(
+    "--most",
+    type=click.IntRange(1, 500),
+    default=50,
+    show_default=True,
+    help="The most films in the gallery.",
+)
+def show(
+    results: Path,
+    film: str | None,
+    output: Path | None,
+    review: bool,
+    since: datetime | None,
+    most: int,
+    **options: Any,
+) -> None:
+    """Draw FILM with its regions, stages and ages.
+
+    FILM is a path or the end of one, a SOP Instance UID or an accession number.
+    """
+    if review == (film is not None):
+        raise click.UsageError("Give either FILM or --review.")
+    if film is None:
+        from batchage.review.gallery import write_gallery
+
+        folder, day = output or Path("batchage-review"), since.date() if since else None
+        summary = write_gallery(
+            Settings(results=results, output=folder, since=day, **options), most
+        )
+        click.echo(printable(f"{summary}\nGallery (shows patients): {folder / 'index.html'}"))
+        return
+    if since or options["limits"]:
+        raise click.UsageError("--since and --limits go with --review.")
+
+    from batchage.review.show import write_picture
+
+    picture = output or Path("batchage-show.png")
+    click.echo(printable(f"{write_picture(results, film, picture)}\nPicture: {picture}"))

@@ -1,0 +1,1 @@
+"""Results on their way out: flat sheets, pseudonyms and erasure."""
