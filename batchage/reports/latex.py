@@ -13,7 +13,8 @@ _SPELLINGS = {
     **{c: f"{{{c}}}" for c in "[]*`"},
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': "''",
-    "\u2013": "--", "\u2014": "---", "\u2212": "$-$", "\u2019": "'", "\u00b1": r"$\pm$",
+    "\u2013": r"\textendash{}", "\u2014": r"\textemdash{}",
+    "\u2212": "$-$", "\u2019": "'", "\u00b1": r"$\pm$",
     "\u2264": r"$\le$", "\u2265": r"$\ge$", "\u00d7": r"$\times$", "\u00b0": r"$^\circ$",
     **{letter: letter for letter in "ßæÆøØœŒłŁ"},
 }  # fmt: skip
@@ -21,7 +22,8 @@ _ROWS_A_FLOAT = 42  # a float cannot break across pages
 
 
 def escape(text: str) -> str:
-    spelled = "".join(map(_spell, unicodedata.normalize("NFC", one_line(text))))
+    spelled = unicodedata.normalize("NFC", one_line(text))
+    spelled = re.sub(r"(?<=-)(?=-)", "{}", "".join(map(_spell, spelled)))
     return re.sub(r"(?<![^\s(])-(?=\d)", "$-$", spelled)
 
 

@@ -19,6 +19,7 @@ _SEPARATORS = (",", ";", "\t", "|")
 _HEADER_WITHIN_ROWS = 50
 _EXCEL_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".xlsb", ".ods"}
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+_SUMMARY_WORDS = ("total", "totals", "sum", "mean", "average", "median", "sd", "min", "max")
 
 IsKnown = Callable[[str], bool]
 
@@ -81,7 +82,8 @@ def _find_header(rows: Iterable[Sequence[object]], is_known: IsKnown) -> tuple[i
 
 def _from_parquet(path: Path, is_known: IsKnown) -> Found:
     frame = pl.read_parquet(path, glob=False)
-    frame = frame.select(column for column in frame if not column.dtype.is_nested())
+    textless = pl.selectors.nested() | pl.selectors.binary() | pl.selectors.duration()
+    frame = frame.drop(textless)
     if not _find_header([frame.columns], is_known)[0]:
         return None
     # An id column with gaps is stored as floats; 1377.0 must still join with 1377.
@@ -160,4 +162,12 @@ def _tidy(
             repeated_header &= text.eq_missing(str(heading).strip())
             columns[name] = text.set(text.str.to_lowercase().is_in(_MISSING), None)
     frame = pl.DataFrame(columns).with_row_index(ROW, first_row).filter(~repeated_header)
-    return frame.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null()))
+    return _without_summary(frame.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null())))
+
+
+def _without_summary(frame: pl.DataFrame) -> pl.DataFrame:
+    """Rows such as Total or Mean at the foot of a sheet are no data."""
+    foot = frame.tail(len(_SUMMARY_WORDS))
+    first_cell = pl.coalesce(pl.exclude(ROW)).str.to_lowercase().str.strip_suffix(":")
+    last_of_data = foot.filter(~first_cell.is_in(_SUMMARY_WORDS))[ROW].last()
+    return frame if last_of_data is None else frame.head(int((frame[ROW] <= last_of_data).sum()))

@@ -2,7 +2,6 @@
 
 import polars as pl
 
-from batchage.errors import BatchageError
 from batchage.tables.reader import Table
 
 SEX_COLUMNS = ("sex", "gender", "patient_sex", "patientsex", "male")
@@ -23,11 +22,25 @@ _OLDEST_WITHOUT_A_UNIT = 25
 
 
 def numbers(table: Table, column: str) -> pl.Series:
-    """Takes decimal commas. No quantity that batchage reads has thousands to group."""
+    """A lone comma or point is the decimal mark, so 1,202 is little more than 1."""
     text = table.frame[column]
-    parsed = text.str.replace_many([",", "\u2212"], [".", "-"]).cast(pl.Float64, strict=False)
+    parsed = _floats(text)
+    if parsed.count() < text.count():
+        plain = text.str.normalize("NFKC")  # full-width digits and no-break spaces
+        parsed = _floats(plain).fill_null(_floats(_without_groups(plain)))
     table.refuse(text.is_not_null() & ~parsed.is_finite().fill_null(False), column, "not a number")
     return parsed
+
+
+def _floats(text: pl.Series) -> pl.Series:
+    return text.str.replace_many([",", "\u2212"], [".", "-"]).cast(pl.Float64, strict=False)
+
+
+def _without_groups(text: pl.Series) -> pl.Series:
+    """1,202.5, 1.202,5 and 1 202 can each be read in one way only."""
+    return text.str.replace(
+        r"^(-?\d{1,3})(?:,(\d{3}\.\d+)|\.(\d{3},\d+)|[ '](\d{3}(?:[.,]\d+)?))$", "$1$2$3$4"
+    )
 
 
 def sexes(table: Table) -> pl.Series | None:
@@ -52,11 +65,12 @@ def age_columns(stem: str) -> dict[str, str | None]:
 def years(table: Table, column: str, unit: str | None) -> pl.Series:
     """Without a unit the values are years, unless they are too large for that to be sure."""
     values = numbers(table, column)
-    if unit is None and (values > _OLDEST_WITHOUT_A_UNIT).any():
-        raise BatchageError(
-            f"{table.source}: {column} could be in years or in months. "
-            f"Name it {column}_years or {column}_months."
+    if unit is None:
+        problem = (
+            "so the column could be in years or in months. "
+            f"State the unit: name it {column}_years or {column}_months"
         )
+        table.refuse(values > _OLDEST_WITHOUT_A_UNIT, column, problem)
     values = values / _UNITS_A_YEAR[unit or "years"]
     table.refuse((values < 0) | (values > _OLDEST_YEARS), column, f"no age in {unit or 'years'}")
     return values

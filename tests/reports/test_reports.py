@@ -1,0 +1,113 @@
+import csv
+import io
+import string
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from batchage.errors import BatchageError
+from batchage.metrics.estimate import Estimate
+from batchage.reports import cells
+from batchage.reports.figures import draw_figure, scatter
+from batchage.reports.folder import report_files, write_files
+from batchage.reports.latex import escape
+from batchage.reports.model import Report, Section, Table
+from batchage.reports.spreadsheet import csv_bytes
+from batchage.reports.text import table_as_markdown, table_as_text
+from tests.reports.browser import visit
+from tests.reports.latex import compile_tables
+
+MARKUP = "<script>document.title = 1</script> <b>a</b> &amp; {{ 7 * 7 }}"
+AWKWARD = [
+    MARKUP,
+    "[1] a|b",
+    "*",
+    r"\end{tabular} $x^2 50% #_~",
+    "a\x1b[2J\nb",
+    "放射科 Müller ± é",
+]
+
+
+def written(folder, rows, *more):
+    table = Table("awkward", MARKUP, ["name", "n"], [[text, "-1"] for text in rows], AWKWARD)
+    report = Report(MARKUP, [MARKUP], [Section(MARKUP, [table, MARKUP, *more])])
+    write_files(folder, report_files(report), command="test")
+    return folder
+
+
+def test_cells_are_empty_where_undefined_and_never_minus_zero():
+    assert cells.with_interval(Estimate(None, None, None, 1)) == ""
+    assert cells.with_interval(Estimate(-0.001, -0.2, 0.2, 9)) == "0.00 (-0.20, 0.20)"
+    assert cells.percent(Estimate(0.5, None, None, 9)) == "50.0"
+    assert [cells.p_value(p) for p in (None, 0.0004, 0.27)] == ["", "<0.001", "0.270"]
+
+
+def test_a_terminal_table_aligns_and_obeys_nothing():
+    table = Table("t", "Title", ["name", "n"], [["放射", "1"], ["a\x1b[2J", "200"]])
+    assert table_as_text(table).splitlines()[1:] == [
+        "name" + " " * 8 + "n",
+        "--------  ---",
+        "放射" + " " * 8 + "1",
+        r"a\x1b[2J  200",
+    ]
+
+
+def test_markdown_keeps_text_in_its_cell():
+    table = Table("t", "Title", ["name", "n"], [["a|b\n<i>[x](y) _c_ reader_1", "1"]])
+    row = table_as_markdown(table).splitlines()[-1]
+    assert row == r"| a\|b \<i\>\[x\](y) \_c\_ reader_1 | 1 |"
+
+
+def test_latex_sets_minus_signs_and_keeps_dashes():
+    assert escape("4-6: -0.2 (-1, 2) --split") == "4-6: $-$0.2 ($-$1, 2) -{}-split"
+
+
+def test_latex_compiles_whatever_the_text(tmp_path):
+    letters = [*string.punctuation, *map(chr, range(0xA0, 0x250))]
+    rows = [" ".join(letters[start : start + 5]) for start in range(0, len(letters), 5)]
+    log = compile_tables(written(tmp_path, [*AWKWARD, *rows]))
+    assert "too large" not in log
+
+
+def test_the_page_shows_markup_as_text_and_fetches_nothing(tmp_path):
+    figure = draw_figure("f", MARKUP, MARKUP, lambda canvas: canvas.suptitle(MARKUP))
+    seen = visit(written(tmp_path, AWKWARD, figure) / "index.html", width=400)
+    assert seen.text.count(MARKUP) == 10
+    assert (seen.errors, seen.requests, seen.images, seen.broken_images) == ([], [], 1, 0)
+    assert not seen.scrolls_sideways
+
+
+def test_figures_repeat_keep_dollars_and_stay_small():
+    def draw(canvas):
+        scatter(canvas.subplots(), *np.random.default_rng(0).normal(size=(2, 50_000)))
+        canvas.suptitle(r"$\nonsense$")
+
+    figure = draw_figure("f", "", "", draw)
+    assert figure == draw_figure("f", "", "", draw)
+    assert r"$\nonsense$" in "".join(ElementTree.fromstring(figure.svg).itertext())
+    assert figure.png.startswith(b"\x89PNG")
+    assert len(figure.svg) < 500_000
+
+
+def test_csv_text_is_no_formula_and_numbers_stay_numbers():
+    content = csv_bytes(["=a"], [["=1+1"], [" @x"], ["-2"], [-2.5], ["\t=1"], ['a,"b"\nc']])
+    assert [row[0] for row in csv.reader(io.StringIO(content.decode()))] == [
+        "'=a", "'=1+1", "' @x", "'-2", "-2.5", r"\t=1", 'a,"b"\nc',
+    ]  # fmt: skip
+
+
+def test_a_report_is_private_and_replaces_only_its_own_files(tmp_path):
+    folder = tmp_path / "report"
+    write_files(folder, {"a": b"1", "b": b"1"}, command="test")
+    assert {path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]} == {0}
+    (folder / "notes").write_text("mine")
+    write_files(folder, {"a": b"2"}, command="test")
+    for files, options in [
+        ({"a": b"3", "notes": b"3"}, {"command": "test"}),
+        ({"a": b"3"}, {"command": "other"}),
+        ({"a": b"3"}, {"command": "test", "inputs": [folder / "a"]}),
+    ]:
+        with pytest.raises(BatchageError, match="another folder"):
+            write_files(folder, files, **options)
+    assert {p.name: p.read_text() for p in folder.glob("[!.]*")} == {"a": "2", "notes": "mine"}
