@@ -1,0 +1,141 @@
+"""Drift in rejections, confidence and bone age minus age, by station, manufacturer and month."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from batchage.arrays import Array
+from batchage.audit.cohorts import deviations_beyond_the_ends, large_enough
+from batchage.audit.settings import SMALLEST_GROUP, AlertLimits
+from batchage.audit.stratified import change_in_mean, change_in_rate
+from batchage.metrics.estimate import Estimate
+from batchage.metrics.significance import holm
+
+MEASURES = ("rejected", "confidence", "deviation")
+EVERYTHING = "All"
+MOST_MONTHS = 24
+MOST_GROUPS = 30
+
+_OLDEST_STRATUM = 18
+_MOST_FOR_A_NEWCOMER = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    by: str  # station, manufacturer, month or all
+    group: str
+    measure: str
+    against: str  # `own earlier`, `all earlier` or `the rest`
+    studies: int
+    value: float
+    baseline: float | None = None
+    change: Estimate | None = None  # at an equal mix, so not simply value minus baseline
+    p: float | None = None
+    adjusted_p: float | None = None
+    stands_out: bool = False
+
+
+def prepare(studies: pl.DataFrame) -> pl.DataFrame:
+    """Adds the strata: sex and year of age, and the same within a station."""
+    year = pl.col("age").floor().clip(0, _OLDEST_STRATUM)
+    strata = studies.select(2 * year + (pl.col("sex") == "M")).to_series().to_numpy().copy()
+    # In a stratum of their own, films that lost their sex or age would hide their rejections.
+    unknown = np.isnan(strata)
+    known = [0] if unknown.all() else strata[~unknown]
+    strata[unknown] = np.random.default_rng(0).choice(known, unknown.sum())
+    return studies.select(
+        "new",
+        "patient",
+        "station",
+        "manufacturer",
+        pl.col("rejected", "confidence").cast(pl.Float64),
+        deviations_beyond_the_ends(studies),
+        pl.Series("stratum", strata).cast(pl.UInt32),
+        month=pl.col("study_date").dt.truncate("1mo"),
+    ).with_columns(station_stratum=pl.struct("station", "stratum").rank("dense"))
+
+
+def new_against_earlier(studies: pl.DataFrame, limits: AlertLimits) -> list[Comparison]:
+    """The comparisons that can raise an alert. `studies` comes from `prepare`."""
+    earlier = studies.filter(~pl.col("new")).tail(_MOST_FOR_A_NEWCOMER)
+    found = list(_compare(studies, "all", EVERYTHING, "own earlier", "station_stratum"))
+    for by in ("station", "manufacturer"):
+        active = studies.filter(pl.col("new").sum().over(by) >= SMALLEST_GROUP)
+        for (name,), group in sorted(active.partition_by(by, as_dict=True).items()):
+            if large_enough(group.filter(~pl.col("new"))):
+                found += _compare(group, by, name, "own earlier", "station_stratum")
+            else:
+                with_all = pl.concat([earlier, group.filter("new")])
+                found += _compare(with_all, by, name, "all earlier", "stratum")
+    return _judge(found, limits)
+
+
+def each_against_the_rest(studies: pl.DataFrame, limits: AlertLimits) -> list[Comparison]:
+    """Over the whole history. These raise no alert, since they would raise it every night."""
+    found: list[Comparison] = []
+    for by in ("month", "station", "manufacturer"):
+        known = studies.drop_nulls(by)
+        sizes = known.group_by(by).agg(n=pl.col("patient").n_unique())
+        sizes = sizes.filter(pl.col("n") >= SMALLEST_GROUP)
+        shown = (
+            sizes.top_k(MOST_MONTHS, by=by)
+            if by == "month"
+            else sizes.top_k(MOST_GROUPS, by=["n", by])
+        )
+        strata = "station_stratum" if by == "month" else "stratum"
+        for key in shown[by].sort():
+            name = f"{key:%Y-%m}" if by == "month" else key
+            found += _compare(
+                known.with_columns(new=pl.col(by) == key), by, name, "the rest", strata
+            )
+    return _judge(found, limits)
+
+
+def _compare(
+    studies: pl.DataFrame, by: str, group: str, against: str, stratum: str
+) -> Iterator[Comparison]:
+    for measure in MEASURES:
+        columns = studies.select(measure, stratum, "new", "patient").drop_nulls(measure)
+        values, strata, chosen, patients = (column.to_numpy() for column in columns)
+        if not _several(patients[chosen]):
+            continue
+        own = Comparison(
+            by=by,
+            group=group,
+            measure=measure,
+            against=against,
+            studies=int(chosen.sum()),
+            value=float(values[chosen].mean()),
+        )
+        if _several(patients[~chosen]):
+            own = replace(own, baseline=float(values[~chosen].mean()))
+            test = change_in_rate if measure == "rejected" else change_in_mean
+            if change := test(values, strata, chosen):
+                worse = {"rejected": change.p_rise, "confidence": change.p_fall}
+                own = replace(own, change=change.estimate, p=worse.get(measure, change.p_either))
+        yield own
+
+
+def _several(patients: Array) -> bool:
+    """The first few nearly always settle it, which spares sorting a million."""
+    return any(len(np.unique(some)) >= SMALLEST_GROUP for some in (patients[:100], patients))
+
+
+def _judge(comparisons: list[Comparison], limits: AlertLimits) -> list[Comparison]:
+    """A change stands out if it is both beyond chance and large enough to matter."""
+    adjusted = iter(holm(np.array([c.p for c in comparisons if c.p is not None])).tolist())
+
+    def judged(comparison: Comparison) -> Comparison:
+        if comparison.change is None:
+            return comparison
+        p, size = next(adjusted), comparison.change.value or 0.0
+        matters = {
+            "rejected": size >= limits.rejection_rise,
+            "confidence": -size >= limits.confidence_fall,
+            "deviation": abs(size) >= limits.bone_age_shift_years,
+        }[comparison.measure]
+        return replace(comparison, adjusted_p=p, stands_out=matters and p < limits.false_alarm_rate)
+
+    return [*map(judged, comparisons)]

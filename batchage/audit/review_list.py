@@ -1,0 +1,125 @@
+"""The new films that a person should look at, and why."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from batchage.audit.films import STAGE_VALUES, tw3_end
+from batchage.audit.settings import ReviewLimits
+from batchage.hand.anatomy import BONES
+from batchage.hand.tw3 import TW3
+
+# The gravest first, which is the order of the list.
+REASONS = {
+    "sex_changes": "The patient's sex differs between films",
+    "bone_age_falls": "Bone age falls between visits",
+    "extreme_deviation": "Bone age is very far from chronological age",
+    "bone_outlier": "One bone is far from the others",
+    "low_confidence": "The regions were found with low confidence",
+}
+_SHOWN = (
+    "path", "patient_id", "accession_number", "study_date", "station", "status", "sex",
+    "age_years", "bone_age_years", "gp_age_years", "sd_score", "confidence", "new",
+)  # fmt: skip
+# An infant's SD is a few weeks, far less than the model's own error.
+_LEAST_EXTREME_YEARS = 1.0
+_FILMS_AT_ONCE = 50_000
+
+
+def review_list(films: pl.DataFrame, limits: ReviewLimits) -> pl.DataFrame:
+    """One row a film. Where two visits disagree both are listed, though one may be earlier."""
+    films = films.with_row_index()
+    scored = pl.col("status") == "ok"
+    visits = films.select(
+        "index", "new", "patient", "study_date", "sex", "bone_age_years", "best"
+    ).sort("patient", "study_date", "index")
+    found = pl.concat(
+        [
+            *_sex_changes(visits),
+            *_falls(visits, limits),
+            _extremes(films, limits),
+            *_bone_outliers(films, limits),
+            _listed(
+                films,
+                scored & pl.col("new") & (pl.col("confidence") < limits.low_confidence),
+                "low_confidence",
+                pl.format("Confidence is {}.", _rounded(pl.col("confidence"), 2)),
+            ),
+        ]
+    )
+    why = found.group_by("index").agg(
+        reasons=pl.col("reason").unique(maintain_order=True).str.join(";"),
+        why=pl.col("why").unique(maintain_order=True).str.join(" "),
+        gravest=pl.col("reason").cast(pl.Enum([*REASONS])).min(),
+    )
+    listed = why.hstack(films.select(*_SHOWN)[why["index"]])
+    order = ["gravest", "patient_id", "study_date", "path"]
+    return listed.sort(order).select(
+        "reasons",
+        "why",
+        *(_rounded(pl.col(c), 2) if listed[c].dtype.is_float() else c for c in _SHOWN),
+    )
+
+
+def _listed(films: pl.DataFrame, chosen: pl.Expr, reason: str, why: pl.Expr) -> pl.DataFrame:
+    return films.lazy().filter(chosen).select("index", reason=pl.lit(reason), why=why).collect()
+
+
+def _rounded(value: pl.Expr, digits: int = 1) -> pl.Expr:
+    return value.cast(pl.Float64).round(digits)
+
+
+def _with_neighbour(visits: pl.DataFrame, step: int) -> pl.DataFrame:
+    """Beside each visit the patient's previous (1) or next (-1) one, if either of them is new."""
+    paired = visits.with_columns(pl.all().shift(step).name.prefix("other_"))
+    same_patient = pl.col("patient") == pl.col("other_patient")
+    return paired.filter(same_patient, pl.col("new") | pl.col("other_new"))
+
+
+def _sex_changes(visits: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    why = pl.format("Sex is {} here and {} on another film.", "sex", "other_sex")
+    for step in (1, -1):
+        paired = _with_neighbour(visits.drop_nulls("sex"), step)
+        yield _listed(paired, pl.col("sex") != pl.col("other_sex"), "sex_changes", why)
+
+
+def _falls(visits: pl.DataFrame, limits: ReviewLimits) -> Iterator[pl.DataFrame]:
+    dated = visits.filter("best").drop_nulls(["study_date", "bone_age_years"])
+    for step, words in ((1, "below that of {}."), (-1, "above that of {}.")):
+        fall = step * (pl.col("other_bone_age_years") - pl.col("bone_age_years"))
+        chosen = (_rounded(fall, 6) >= limits.fall_years) & (fall > 0)
+        chosen &= pl.col("study_date") != pl.col("other_study_date")
+        why = pl.format("Bone age is {} y " + words, _rounded(fall), "other_study_date")
+        yield _listed(_with_neighbour(dated, step), chosen, "bone_age_falls", why)
+
+
+def _extremes(films: pl.DataFrame, limits: ReviewLimits) -> pl.DataFrame:
+    score, gp_gap = pl.col("sd_score"), pl.col("gp_age_years") - pl.col("age")
+    by_score = (score.abs() > limits.sd_score) & (gp_gap.abs() > _LEAST_EXTREME_YEARS)
+    # An adult with a mature hand is no finding.
+    gap = pl.col("bone_age_years") - pl.col("age").clip(tw3_end(0), tw3_end(-1))
+    why = pl.coalesce(
+        pl.when(by_score).then(pl.format("The SD score is {}.", _rounded(score))),
+        pl.format("Bone age minus age is {} y.", _rounded(pl.col("deviation"))),
+    )
+    chosen = pl.col("new") & (by_score | (gap.abs() > limits.deviation_years))
+    return _listed(films, chosen, "extreme_deviation", why)
+
+
+def _bone_outliers(films: pl.DataFrame, limits: ReviewLimits) -> Iterator[pl.DataFrame]:
+    why = pl.format("The {} points to {} y, the median bone to {} y.", "bone", "age", "median")
+    for sex, standard in TW3.items():
+        chosen = films.lazy().filter("new", status="ok", sex=sex).select("index", *STAGE_VALUES)
+        for some in chosen.drop_nulls().collect().iter_slices(_FILMS_AT_ONCE):
+            ages = standard.ages_of_bones(some.drop("index").to_numpy().T)
+            median = np.median(ages, axis=0)
+            gaps = np.abs(ages - median)
+            bone = gaps.argmax(axis=0)
+            furthest = some.select("index").with_columns(
+                bone=pl.Series(BONES).gather(bone),
+                age=ages[bone, np.arange(some.height)].round(1),
+                median=median.round(1),
+                gap=gaps.max(axis=0),
+            )
+            yield _listed(furthest, pl.col("gap") > limits.bone_gap_years, "bone_outlier", why)
