@@ -23,7 +23,7 @@ def landmark_named(text: str) -> str | None:
 
 def coordinate_named(column: str) -> tuple[str, int] | None:
     """The landmark and axis of a heading such as c3lp_x, x_c3lp or c3lp_x_px."""
-    text = re.sub("(px|pixels?|mm)$", "", column.replace("_", ""))
+    text = re.sub("_(px|pixels?|mm)$", "", column).replace("_", "")
     for axis, rest in ((text[-1:], text[:-1]), (text[:1], text[1:])):
         if axis in ("x", "y") and (name := landmark_named(rest)):
             return name, "xy".index(axis)

@@ -1,0 +1,164 @@
+"""What a fit found: the paper's Tables 2, 4, 5 and 7."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from batchage.arrays import Array
+from batchage.cvm.cohort import Cohort
+from batchage.cvm.geometry import AGE, PREDICTORS
+from batchage.cvm.model import STAGES
+from batchage.cvm.procedure import LEAST_COVERAGE, Fitted
+from batchage.cvm.regression import SeparationError, brant, variance_inflation
+from batchage.cvm.selection import MOST_VIF, SIGNIFICANCE, Selection
+from batchage.metrics.estimate import Z_95
+from batchage.reports.cells import number, p_value
+from batchage.reports.model import Part, Section, Table
+
+_MOST_FOR_SHAPIRO = 5000  # its p-value is not valid for more
+_LARGEST_EXPONENT = 700
+
+
+def fit_sections(cohort: Cohort, fitted: Fitted) -> list[Section]:
+    primary, second = fitted.primary, fitted.second
+    cut_names = [f"iCS{stage} | iCS{stage + 1}" for stage in STAGES[:-1]]
+    model: list[Part] = [_coefficients("table5", "Table 5. Proportional odds", primary, cut_names)]
+    if not fitted.model.published:
+        model.insert(0, _screening("selection", "Selection for the primary model", primary))
+    correction: list[Part] = [fitted.why_second]
+    if second and not fitted.model.published:
+        correction.append(_screening("selection-second", "Selection for the second model", second))
+    if second:
+        title = "Table 7. Logistic regression of iCS4 against iCS3"
+        correction.append(_coefficients("table7", title, second, cut_names[2:]))
+    return [
+        Section("Cohort", [_make_up(cohort, fitted), _descriptives(cohort, fitted)]),
+        Section("Primary model", [*model, _brant(primary)]),
+        Section("Second model", correction),
+    ]
+
+
+def _make_up(cohort: Cohort, fitted: Fitted) -> Table:
+    rows = []
+    for title, members in (("Development", fitted.development), ("Validation", fitted.validation)):
+        groups = {f"iCS{stage}": members & (cohort.stages == stage) for stage in STAGES}
+        for stage, films in (groups | {"all": members}).items() if members.any() else ():
+            sexes, ages = cohort.sexes[films], cohort.values[AGE][films]
+            ages = ages[np.isfinite(ages)]
+            counts = (f"{int(n):,}" for n in (films.sum(), sum(sexes == "F"), sum(sexes == "M")))
+            span = f"{ages.min():.1f} to {ages.max():.1f}" if len(ages) else ""
+            rows.append([title, stage, *counts, _mean_and_deviation(ages, 1), span])
+    left_out = "; ".join(f"{why.lower()}, {n:,}" for why, n in fitted.left_out.items() if n)
+    return Table(
+        "table2",
+        "Table 2. The cohorts",
+        ["Cohort", "Stage", "n", "Female", "Male", "Age, mean (SD)", "Age range"],
+        rows,
+        [f"Left out: {left_out or 'none'}."],
+        text_columns=2,
+    )
+
+
+def _descriptives(cohort: Cohort, fitted: Fitted) -> Table:
+    rows, absent = [], []
+    for name, (label, unit, *_) in PREDICTORS.items():
+        known = fitted.development & np.isfinite(cohort.values[name])
+        values, stages = cohort.values[name][known], cohort.stages[known]
+        if name not in fitted.candidates:
+            absent.append(label)
+        if len(values) < 3:
+            continue
+        tests = [""] * 4
+        if np.ptp(values) > 1e-9 and np.ptp(stages):
+            sample = np.random.default_rng(0).permutation(values)[:_MOST_FOR_SHAPIRO]
+            (w, normal), (rho, related) = stats.shapiro(sample), stats.spearmanr(values, stages)
+            tests = [number(w, 3), p_value(normal), number(rho, 3), p_value(related)]
+        described = _mean_and_deviation(values, 3 if unit == "ratio" else 2)
+        rows.append([label, unit, f"{len(values):,}", described, *tests])
+    notes = ["In the development cohort. Shapiro-Wilk takes at most 5,000 films, drawn at random."]
+    if absent and not fitted.model.published:
+        notes.append(
+            f"No candidates, as known for under {LEAST_COVERAGE:.0%}: {', '.join(absent)}."
+        )
+    return Table(
+        "table4",
+        "Table 4. The parameters and their correlation with the stage",
+        ["Parameter", "Unit", "n", "Mean (SD)", "Shapiro-Wilk W", "p", "Spearman's rho", "p"],
+        rows,
+        notes,
+        text_columns=2,
+    )
+
+
+def _screening(name: str, title: str, selection: Selection) -> Table:
+    rows = [
+        [label, selection.dropped.get(key, "kept"), p_value(selection.screened.get(key))]
+        for key, (label, *_) in PREDICTORS.items()
+        if key in selection.screened or key in selection.dropped
+    ]
+    note = (
+        f"On z-scores: a likelihood-ratio test of each alone (p < {SIGNIFICANCE}); while any VIF "
+        f"is {MOST_VIF:g} or more, the weakest of those goes; then the largest Wald p goes while "
+        f"it is {SIGNIFICANCE} or more."
+    )
+    return Table(name, title, ["Parameter", "Outcome", "p alone"], rows, [note], text_columns=2)
+
+
+def _coefficients(name: str, title: str, selection: Selection, cut_names: Sequence[str]) -> Table:
+    fit, x = selection.fit, selection.x
+    estimated, deviations = len(fit.slopes), x.std(axis=0, ddof=1)
+    factors = variance_inflation(x) if (deviations > 1e-9).all() else [None] * len(deviations)
+    rows = []
+    for n, (key, slope) in enumerate(selection.link.slopes.items()):
+        error, p, odds = "", "", _odds(slope * deviations[n])
+        if estimated:
+            error, p = number(fit.errors[n], 4), p_value(fit.p_values[n])
+            ends = (slope + np.array([-Z_95, Z_95]) * fit.errors[n]) * deviations[n]
+            odds += f" ({_odds(ends[0])}, {_odds(ends[1])})"
+        standard = [number(slope * deviations[n], 3), odds, number(factors[n])]
+        rows.append([PREDICTORS[key].label, number(slope, 4), error, p, *standard])
+    for label, cut, cut_error in zip(cut_names, fit.cuts, fit.errors[estimated:], strict=True):
+        rows.append([f"Cut {label}", number(cut, 4), number(cut_error, 4), "", "", "", ""])
+    notes = [
+        "logit P(stage <= j) = cut j - sum of B x parameter, in years, plain ratios, degrees and "
+        f"mm. B (z) is the slope on z-scores. n = {len(x):,}; log-likelihood "
+        f"{number(fit.log_likelihood, 3)}.",
+        "The intervals and p-values take no account of the selection before them."
+        if estimated
+        else "The slopes are the paper's; only the cuts are fitted.",
+    ]
+    headings = ["Term", "B", "SE", "p", "B (z)", "Odds ratio per SD (95% CI)", "VIF"]
+    return Table(name, title, headings, rows, notes)
+
+
+def _brant(selection: Selection) -> Part:
+    try:
+        if np.ptp(selection.x, axis=0).min() < 1e-9:
+            return "No Brant test: a parameter does not vary."
+        overall, each = brant(selection.x, selection.classes)
+    except (SeparationError, np.linalg.LinAlgError):
+        return "No Brant test: at one of the cuts the stages are separated without error."
+    labels = ["All", *(PREDICTORS[name].label for name in selection.link.slopes)]
+    rows = [
+        [label, number(test.chi_square), str(test.degrees), p_value(test.p)]
+        for label, test in zip(labels, [overall, *each], strict=True)
+    ]
+    verdict = (
+        "The slopes differ between the cuts, so proportional odds holds only roughly here."
+        if overall.p < SIGNIFICANCE
+        else "There is no sign that the slopes differ between the cuts."
+    )
+    headings = ["Parameter", "Chi-square", "df", "p"]
+    return Table("brant", "Brant test of proportional odds", headings, rows, [verdict])
+
+
+def _odds(logit: float) -> str:
+    ratio = float(np.exp(min(logit, _LARGEST_EXPONENT)))
+    return number(ratio) if 0.1 <= ratio < 1e5 else f"{ratio:.2g}"
+
+
+def _mean_and_deviation(values: Array, digits: int) -> str:
+    if len(values) < 2:
+        return ""
+    return f"{number(values.mean(), digits)} ({number(values.std(ddof=1), digits)})"

@@ -1,0 +1,171 @@
+"""The paper's procedure: split a cohort, fit the primary model, and correct iCS3 against iCS4."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batchage.arrays import Array
+from batchage.cvm.cohort import Cohort, Values
+from batchage.cvm.geometry import AGE, PARAMETERS, PREDICTORS
+from batchage.cvm.model import (
+    EQUATION_7,
+    EQUATION_8,
+    PUBLISHED_AGES,
+    STAGES,
+    Model,
+    fingerprint,
+    likeliest,
+)
+from batchage.cvm.selection import NoModelError, Selection, keep_slopes, select
+from batchage.cvm.staging import how_to_supply
+from batchage.errors import BatchageError
+
+LEAST_RECALL = 0.9
+LEAST_COVERAGE = 0.9  # a parameter known for fewer films than this share is no candidate
+FEWEST_A_STAGE = 5
+_FEWEST_TO_TELL_COPIES = 8  # with fewer rounded parameters, two children can have the same
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Model
+    candidates: list[str]
+    development: Array  # masks over the cohort
+    validation: Array
+    primary: Selection
+    second: Selection | None
+    why_second: str  # or why there is none
+    left_out: dict[str, int]
+
+
+def fit_model(
+    cohort: Cohort,
+    *,
+    validation: float = 0.0,
+    published: bool = False,
+    seed: int = 0,
+    among: Array | None = None,
+) -> Fitted:
+    """Nothing outside `among`, and nothing in the validation cohort, shapes the model."""
+    stages = cohort.stages
+    require_stages(cohort)
+    rows = np.ones(len(stages), bool) if among is None else among
+    left_out = {}
+
+    def keep(wanted: Array, otherwise: str) -> Array:
+        left_out[otherwise] = int((rows & ~wanted).sum())
+        return rows & wanted
+
+    rows = keep(cohort.verdicts.ok, "Rejected or unreadable")
+    rows = keep(stages > 0, "No known stage")
+    rows = keep(first_copies(cohort) == np.arange(len(rows)), "Copy of an earlier row")
+    _require_every_stage(stages[rows])
+    candidates = _candidates(_subset(cohort.values, list(PREDICTORS), rows), published)
+    rows = keep(_complete(cohort.values, candidates), "A candidate parameter is missing")
+    held_out = _stratified(np.where(rows, stages, 0), validation, seed)
+    rows = rows & ~held_out
+    _require_every_stage(stages[rows])
+
+    values, classes = _subset(cohort.values, candidates, rows), stages[rows] - 1
+    primary = keep_slopes(EQUATION_7, values, classes) if published else select(values, classes)
+    second, why_second = _second_model(primary, values, classes, published)
+    model = Model(primary.link, second.link if second else None, published)
+    model = replace(
+        model,
+        sexes=sorted(set(cohort.sexes[rows]) - {""}),
+        ranges=_ranges(_subset(cohort.values, [AGE, *model.needs], rows), published),
+        films_by_stage=np.bincount(classes).tolist(),
+        fingerprint=fingerprint(model.needs, cohort.values, stages),
+        validation_rows=np.flatnonzero(held_out).tolist(),
+    )
+    return Fitted(model, candidates, rows, held_out, primary, second, why_second, left_out)
+
+
+def require_stages(cohort: Cohort) -> None:
+    if not cohort.stages.any():
+        raise BatchageError(
+            "No film has a known stage. Give a column `ics` (1 to 4) or `cs` (Baccetti's 1 to 6), "
+            "in the table or in a sheet with --labels."
+        )
+
+
+def first_copies(cohort: Cohort) -> Array:
+    """For each film, the first row that has exactly the same parameters."""
+    table = np.column_stack([cohort.values[name] for name in PARAMETERS])
+    _, first, copy_of = np.unique(
+        np.nan_to_num(table, nan=-999), axis=0, return_index=True, return_inverse=True
+    )
+    telling = np.isfinite(table).sum(axis=1) >= _FEWEST_TO_TELL_COPIES
+    return np.where(telling, first[copy_of], np.arange(len(table)))
+
+
+def _candidates(values: Values, published: bool) -> list[str]:
+    known = [name for name, v in values.items() if np.isfinite(v).mean() >= LEAST_COVERAGE]
+    if not published:
+        if not known:
+            raise BatchageError(f"No parameter is known for {LEAST_COVERAGE:.0%} of the films.")
+        return known
+    if lacking := [name for name in EQUATION_7 if name not in known]:
+        raise BatchageError(f"--published needs, for nearly every film, {how_to_supply(lacking)}")
+    return [name for name in known if name in EQUATION_7 | EQUATION_8]
+
+
+def _require_every_stage(stages: Array) -> None:
+    counts = np.bincount(stages, minlength=5)[1:]
+    if counts.min() < FEWEST_A_STAGE:
+        scarce = " and ".join(f"iCS{s}" for s in STAGES if counts[s - 1] < FEWEST_A_STAGE)
+        raise BatchageError(
+            f"Too few usable films of {scarce}: the four stages have "
+            f"{', '.join(map(str, counts))}, and a fit needs {FEWEST_A_STAGE} of each."
+        )
+
+
+def _stratified(stages: Array, share: float, seed: int) -> Array:
+    generator, chosen = np.random.default_rng(seed), np.zeros(len(stages), bool)
+    for stage in STAGES:
+        rows = np.flatnonzero(stages == stage)
+        chosen[generator.permutation(rows)[: round(share * len(rows))]] = True
+    return chosen
+
+
+def _second_model(
+    primary: Selection, values: Values, classes: Array, published: bool
+) -> tuple[Selection | None, str]:
+    predicted = likeliest(primary.link.probabilities(values)) - 1
+    third, fourth = (float((predicted[classes == c] == c).mean()) for c in (2, 3))
+    recalls = f"The primary model recalls {third:.1%} of iCS3 and {fourth:.1%} of iCS4"
+    if min(third, fourth) >= LEAST_RECALL:
+        return None, f"{recalls}, so no second model is needed."
+    if published and (lacking := [name for name in EQUATION_8 if name not in values]):
+        return None, f"{recalls}, but Eq. 8 needs {how_to_supply(lacking)}"
+    late = classes >= 2
+    values, classes = _subset(values, list(values), late), classes[late] - 2
+    try:
+        second = keep_slopes(EQUATION_8, values, classes) if published else select(values, classes)
+    except NoModelError as error:
+        return None, f"{recalls}, but no second model could be fitted. {error}"
+    return second, f"{recalls}. One is under {LEAST_RECALL:.0%}, so a second model parts the two."
+
+
+def _ranges(values: Values, published: bool) -> dict[str, list[float]]:
+    """Rounded outwards, so that the file holds no one child's measurement."""
+    ranges = {}
+    for name, column in values.items():
+        if np.isfinite(column).any():
+            steps = 100 if PREDICTORS[name].unit == "ratio" else 1
+            low, high = np.nanmin(column) * steps, np.nanmax(column) * steps
+            ranges[name] = [math.floor(low) / steps, math.ceil(high) / steps]
+    if published:
+        low, high = ranges[AGE]
+        ranges[AGE] = [max(low, float(PUBLISHED_AGES[0])), min(high, PUBLISHED_AGES[1] + 1.0)]
+    return ranges
+
+
+def _subset(values: Mapping[str, Array], names: Sequence[str], rows: Array) -> Values:
+    return {name: values[name][rows] for name in names}
+
+
+def _complete(values: Values, names: Sequence[str]) -> Array:
+    return np.all([np.isfinite(values[name]) for name in names], axis=0)
