@@ -25,7 +25,7 @@ _MOST_REVERSAL = 0.05
 def faults(points: Array, mm_per_pixel: Array) -> Iterator[Fault]:
     """The most basic first. A film is described by the first that it has."""
     for name in REQUIRED:
-        absent = np.isnan(points[:, LANDMARKS.index(name)]).any(axis=1)
+        absent = np.isnan(points[:, LANDMARKS.index(name)].sum(axis=1))
         yield absent, "missing_landmark", f"{name} is not marked."
     fractions = ~((points < 0) | (points > 1)).any(axis=(1, 2)) & points.any(axis=(1, 2))
     yield (
