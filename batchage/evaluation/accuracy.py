@@ -8,7 +8,7 @@ from batchage.evaluation.cohorts import ALL, SEXES, Cohorts
 from batchage.evaluation.layout import MEAN_OF_RANGES, cohort_table
 from batchage.evaluation.ledger import Ledger
 from batchage.metrics import agreement
-from batchage.metrics.bootstrap import mean
+from batchage.metrics.bootstrap import NOT_NEGATIVE, mean
 from batchage.metrics.estimate import Estimate, plain_average
 from batchage.reports.cells import percent, with_interval
 from batchage.reports.model import Table
@@ -101,7 +101,7 @@ def coverage_table(
     def metrics(reference: Array, lows: Array, highs: Array) -> dict[str, Estimate]:
         return {
             "interval_coverage": agreement.coverage(reference, lows, highs),
-            "interval_width_years": mean(highs - lows, seed=ledger.seed),
+            "interval_width_years": mean(highs - lows, seed=ledger.seed, bounds=NOT_NEGATIVE),
         }
 
     ledger.measure(cohorts, [reference, lows, highs], metrics)

@@ -8,7 +8,7 @@ import numpy as np
 from batchage.arrays import Array
 from batchage.evaluation.cohorts import ALL, SEXES, Cohorts
 from batchage.evaluation.ledger import Ledger
-from batchage.metrics.bootstrap import mean
+from batchage.metrics.bootstrap import NOT_NEGATIVE, mean
 from batchage.metrics.estimate import Estimate, exact
 from batchage.metrics.significance import holm, paired_t_p
 from batchage.reports.cells import number, p_value, with_interval
@@ -64,8 +64,8 @@ def _mae_of(name: str) -> str:
 
 def _compare(metric: str, seed: int, ours: Array, theirs: Array) -> dict[str, Estimate]:
     return {
-        metric: mean(theirs, seed=seed),
-        "paired_model_mae_years": mean(ours, seed=seed),
+        metric: mean(theirs, seed=seed, bounds=NOT_NEGATIVE),
+        "paired_model_mae_years": mean(ours, seed=seed, bounds=NOT_NEGATIVE),
         "mae_difference_years": mean(ours - theirs, seed=seed),
         "paired_t_p": exact(paired_t_p(ours, theirs), len(ours)),
     }

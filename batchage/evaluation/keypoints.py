@@ -1,6 +1,7 @@
 """Table 1: how near the found points are to the marked ones."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from batchage.evaluation.ledger import Ledger
 from batchage.evaluation.points import Points
 from batchage.hand.anatomy import REGIONS
 from batchage.metrics import keypoints
-from batchage.metrics.bootstrap import bootstrap, mean
+from batchage.metrics.bootstrap import NOT_NEGATIVE, SHARE, bootstrap, mean
 from batchage.metrics.estimate import Estimate, exact, undefined
 from batchage.reports.cells import number, percent, with_interval
 from batchage.reports.model import Table
@@ -47,7 +48,7 @@ def keypoint_tables(ledger: Ledger, cohorts: Cohorts, points: Points, sigma: flo
         cohorts,
         _columns(_OWN),
         [
-            "Each point's sigma is the standard deviation of this run's own errors (Table 1c), "
+            "Each point's sigma is the standard deviation of this run's own errors, "
             "so these figures cannot compare two models. The intervals take the sigmas as given."
         ],
     )
@@ -56,7 +57,7 @@ def keypoint_tables(ledger: Ledger, cohorts: Cohorts, points: Points, sigma: flo
 
 def _oks(suffix: str, seed: int, oks: Array) -> dict[str, Estimate]:
     figures = {
-        "oks_mean": mean(oks, seed=seed),
+        "oks_mean": mean(oks, seed=seed, bounds=SHARE),
         "oks_ap50": keypoints.average_precision(oks, 0.5),
         "oks_ap75": keypoints.average_precision(oks, 0.75),
         "oks_map": keypoints.mean_average_precision(oks, seed=seed),
@@ -91,12 +92,13 @@ def _notes(ledger: Ledger, points: Points) -> list[str]:
 
 def _point_table(ledger: Ledger, cohorts: Cohorts, errors: Array, sigmas: Array) -> Table:
     measured = np.isfinite(errors)
+    options: dict[str, Any] = {"seed": ledger.seed, "bounds": NOT_NEGATIVE}
     rows = []
     for point, column, sigma in zip(REGIONS, errors.T, sigmas, strict=True):
         ledger.measure(
             cohorts,
             [np.where(np.isfinite(column), column, np.nan)],
-            lambda e: {"point_error_share": mean(e, seed=ledger.seed)},
+            lambda e: {"point_error_share": mean(e, **options)},
             point,
         )
         error = ledger.get("point_error_share", item=point)
@@ -107,7 +109,7 @@ def _point_table(ledger: Ledger, cohorts: Cohorts, errors: Array, sigmas: Array)
     ledger.measure(
         cohorts,
         [errors.sum(axis=1, where=measured), counts],
-        lambda *sums: {"keypoint_error_share": bootstrap(sums, np.divide, seed=ledger.seed)},
+        lambda *sums: {"keypoint_error_share": bootstrap(sums, np.divide, **options)},
     )
     overall = ledger.get("keypoint_error_share")
     return Table(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchage.arrays import Array
-from batchage.metrics.bootstrap import bootstrap, mean
+from batchage.metrics.bootstrap import CORRELATION, NOT_NEGATIVE, bootstrap, mean
 from batchage.metrics.estimate import FEWEST, Estimate, share, undefined
 
 ROUNDING = 1e-9  # 8.3 - 7.3 is a little over 1 in floating point
@@ -11,11 +11,11 @@ _AGREEMENT_SDS = 1.96
 
 
 def mean_absolute_error(errors: Array, *, seed: int = 0) -> Estimate:
-    return mean(np.abs(errors), seed=seed)
+    return mean(np.abs(errors), seed=seed, bounds=NOT_NEGATIVE)
 
 
 def root_mean_square_error(errors: Array, *, seed: int = 0) -> Estimate:
-    return bootstrap([errors**2], np.sqrt, seed=seed)
+    return bootstrap([errors**2], np.sqrt, seed=seed, bounds=NOT_NEGATIVE)
 
 
 def share_within(errors: Array, limit: float) -> Estimate:
@@ -54,7 +54,7 @@ def intraclass_correlation(first: Array, second: Array, *, seed: int = 0) -> Est
         return (cases - residual) / (cases + residual + 2 * (raters - residual) / n)
 
     totals, gaps = first + second, first - second
-    return bootstrap([totals, totals**2, gaps, gaps**2], icc, seed=seed)
+    return bootstrap([totals, totals**2, gaps, gaps**2], icc, seed=seed, bounds=CORRELATION)
 
 
 def _variance(average: Array, average_square: Array, n: int) -> Array:

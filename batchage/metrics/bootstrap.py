@@ -17,9 +17,21 @@ from batchage.metrics.estimate import FEWEST, Estimate, exact, undefined
 RESAMPLES = 2000
 MOST_BLOCKS = 1000
 
+Bounds = tuple[float, float]  # what a statistic can be at least and at most
+ANY: Bounds = (-math.inf, math.inf)
+NOT_NEGATIVE: Bounds = (0.0, math.inf)
+SHARE: Bounds = (0.0, 1.0)
+CORRELATION: Bounds = (-1.0, 1.0)
+
+_FEW = 10
+
 
 def bootstrap(
-    columns: Sequence[Array], statistic: Callable[..., Array], *, seed: int = 0
+    columns: Sequence[Array],
+    statistic: Callable[..., Array],
+    *,
+    seed: int = 0,
+    bounds: Bounds = ANY,
 ) -> Estimate:
     """`statistic` takes each column's mean as an argument, and must work on arrays of them."""
     n = len(columns[0])
@@ -31,20 +43,23 @@ def bootstrap(
     with np.errstate(all="ignore"):
         value = statistic(*(sums[1:].sum(axis=1) / n))
         replicates = statistic(*(resampled[1:] / resampled[0]))
-    return percentile_interval(float(value), replicates, n)
+    return percentile_interval(float(value), replicates, n, bounds)
 
 
-def mean(values: Array, *, seed: int = 0) -> Estimate:
-    return bootstrap([values], lambda average: average, seed=seed)
+def mean(values: Array, *, seed: int = 0, bounds: Bounds = ANY) -> Estimate:
+    return bootstrap([values], lambda average: average, seed=seed, bounds=bounds)
 
 
-def percentile_interval(value: float, replicates: Array, n: int) -> Estimate:
+def percentile_interval(value: float, replicates: Array, n: int, bounds: Bounds = ANY) -> Estimate:
     """The expanded percentile interval: the plain one is too narrow for few cases."""
     replicates = replicates[np.isfinite(replicates)]
     if not math.isfinite(value) or len(replicates) < RESAMPLES / 2:
         return exact(value, n)
-    tail = special.ndtr(math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, 0.025))
-    low, high = np.quantile(replicates, [tail, 1 - tail])
+    deviations = math.sqrt(n / (n - 1)) * special.stdtrit(n - 1, 0.975)
+    low, high = np.quantile(replicates, special.ndtr([-deviations, deviations]))
+    if n < _FEW:  # resamples cannot reach beyond so few cases, so widen to Student's interval
+        reach = deviations * replicates.std()
+        low, high = np.clip([min(low, value - reach), max(high, value + reach)], *bounds)
     return Estimate(value, min(float(low), value), max(float(high), value), n)
 
 

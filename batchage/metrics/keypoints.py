@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchage.arrays import Array
-from batchage.metrics.bootstrap import mean
+from batchage.metrics.bootstrap import SHARE, mean
 from batchage.metrics.estimate import FEWEST, Estimate, share
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
@@ -42,4 +42,4 @@ def average_precision(oks: Array, threshold: float) -> Estimate:
 
 
 def mean_average_precision(oks: Array, *, seed: int = 0) -> Estimate:
-    return mean(np.searchsorted(THRESHOLDS, oks) / len(THRESHOLDS), seed=seed)
+    return mean(np.searchsorted(THRESHOLDS, oks) / len(THRESHOLDS), seed=seed, bounds=SHARE)

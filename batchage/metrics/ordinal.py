@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from batchage.arrays import Array
-from batchage.metrics.bootstrap import RESAMPLES, bootstrap, percentile_interval
+from batchage.metrics.bootstrap import CORRELATION, RESAMPLES, SHARE, bootstrap, percentile_interval
 from batchage.metrics.estimate import FEWEST, Estimate, share, undefined
 
 Weights = Literal["plain", "linear", "quadratic"]
@@ -27,6 +27,7 @@ def mean_of_shares(hits: Sequence[Array], known: Sequence[Array], *, seed: int =
         [*(hit & present for hit, present in zip(hits, known, strict=True)), *known],
         lambda *means: np.mean(np.divide(means[:count], means[count:]), axis=0),
         seed=seed,
+        bounds=SHARE,
     )
 
 
@@ -49,7 +50,7 @@ def kappa(confusion: Array, weights: Weights = "plain", *, seed: int = 0) -> Est
     by_chance = ((shares @ penalty[np.ix_(rows, columns)]) * shares).sum(axis=1)
     with np.errstate(all="ignore"):
         kappas = 1 - shares @ penalty[rows, columns] / by_chance
-    return percentile_interval(float(kappas[0]), kappas[1:], n)
+    return percentile_interval(float(kappas[0]), kappas[1:], n, CORRELATION)
 
 
 @lru_cache(maxsize=1)

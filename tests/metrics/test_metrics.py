@@ -81,11 +81,17 @@ def test_the_bootstrap_agrees_with_scipys_and_follows_its_seed(n):
     assert ours == mean(values) != mean(values, seed=1)
 
 
-@pytest.mark.parametrize("n", [15, 2 * MOST_BLOCKS])
+@pytest.mark.parametrize("n", [3, 15, 2 * MOST_BLOCKS])
 def test_about_95_percent_of_intervals_hold_the_truth(n):
     samples = np.random.default_rng(2).normal(size=(300, n))
     held = [low <= 0 <= high for _, low, high, _ in map(mean, samples)]
     assert 0.91 <= np.mean(held) <= 0.985
+
+
+def test_a_widened_interval_stays_possible():
+    estimate = agreement.mean_absolute_error(np.array([0.1, -0.9]))
+    assert estimate.low == 0
+    assert estimate.high == pytest.approx(stats.t.interval(0.95, 1, 0.5, 0.4)[1], rel=0.05)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
