@@ -26,16 +26,15 @@ def load_films(folder: Path, columns: Sequence[str] = ()) -> pl.DataFrame:
     """Each file's current row, scored ones first. Stages become numbers, with A as 0."""
     if not list_parts(folder):
         load_results(folder)  # for its error
-    rows = all_rows(folder, ["status", "reason", "sex", "pixel_hash", *columns])
-    stages = pl.col(column for column in STAGE_COLUMNS if column in columns)
-    rows = rows.with_columns(
-        stages.cast(pl.Enum(list(STAGE_LETTERS))).to_physical().cast(pl.Int8),
-        pl.col("status").cast(pl.Enum(STATUSES)).to_physical().alias(RANK),
-    )
+    stages = [column for column in STAGE_COLUMNS if column in columns]
+    others = [column for column in columns if column not in stages]
+    rows = all_rows(folder, ["status", "reason", "sex", "pixel_hash", *others])
+    rows = rows.with_columns(pl.col("status").cast(pl.Enum(STATUSES)).to_physical().alias(RANK))
     films = current_rows(rows.with_row_index(_STORED)).sort(RANK, "path").with_row_index(FILE)
-    film = pl.when(pl.col("pixel_hash").is_null()).then(FILE)
-    film = film.otherwise(pl.col(FILE).min().over("pixel_hash"))
-    return films.with_columns(film.alias(FILM)).drop("pixel_hash")
+    first_copy = pl.col(FILE).min().over("pixel_hash")
+    film = pl.when(pl.col("pixel_hash").is_null()).then(FILE).otherwise(first_copy)
+    films = films.with_columns(film.alias(FILM)).drop("pixel_hash")
+    return films.hstack(_stage_numbers(folder, films, stages)) if stages else films
 
 
 def in_batches(
@@ -57,6 +56,15 @@ def in_batches(
             start += batch.num_rows
     if (stored >= start).any():
         raise changed
+
+
+def _stage_numbers(folder: Path, films: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
+    """In batches, because a letter takes 16 bytes in memory."""
+    number = pl.col(columns).cast(pl.Enum([*STAGE_LETTERS])).to_physical().cast(pl.Int8)
+    stages = np.empty((films.height, len(columns)), np.int8)
+    for positions, rows in in_batches(folder, films, columns):
+        stages[positions] = rows.select(number.fill_null(-1)).to_numpy()
+    return pl.DataFrame(stages, columns, orient="row").select(pl.all().replace(-1, None))
 
 
 def floats(films: pl.DataFrame, column: str) -> Array:

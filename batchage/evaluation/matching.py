@@ -12,6 +12,8 @@ from batchage.tables.reader import ROW, Table
 NAME = "#name"  # what the row calls its film
 SEVERAL = "#several"  # the name fits more than one film
 
+_STUDY_COLUMNS = ("study_instance_uid", "accession_number")
+
 Fold = Callable[[pl.Expr], pl.Expr]
 
 
@@ -21,6 +23,7 @@ def match(sheet: Table, keys: Sequence[str], films: pl.DataFrame) -> pl.DataFram
     A row goes by the first of `keys` that fits one film. Keys that disagree are an error.
     """
     found = {key: _look_up(sheet.frame[key], films, KEY_COLUMNS[key]) for key in keys}
+    found = _without_stand_ins(sheet, found)
     links = sheet.frame.select(
         pl.coalesce(keys).alias(NAME),
         pl.coalesce(hits[FILE].set(hits[SEVERAL], None) for hits in found.values()).alias(FILE),
@@ -93,6 +96,21 @@ def _spellings(names: pl.Series, films: pl.DataFrame, column: str) -> Iterator[p
             endings = paths.str.split("/").list.tail(folders + 1).list.join("/")
             yield endings
             yield endings.to_frame().select(without_extension(pl.first())).to_series()
+
+
+def _without_stand_ins(sheet: Table, found: dict[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
+    """Where a row names a film that is missing, another film of its study may not stand in."""
+    studies = [key for key in found if KEY_COLUMNS[key] in _STUDY_COLUMNS]
+    missing = [
+        sheet.frame[key].is_not_null() & hits[FILE].is_null()
+        for key, hits in found.items()
+        if key not in studies and hits[FILE].count()
+    ]
+    usable = ~pl.any_horizontal(False, *missing)
+    return found | {
+        key: found[key].select(pl.when(usable).then(FILE), pl.col(SEVERAL) & usable)
+        for key in studies
+    }
 
 
 def _require_agreement(

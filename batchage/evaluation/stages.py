@@ -104,7 +104,7 @@ def _measure_mean_of_bones(
     """One hand's bones err together, so films are resampled whole."""
     gaps = ((pl.col(f"stage_{b}") - pl.col(f"label_stage_{b}")).abs().fill_null(-1) for b in bones)
     apart = films.select(gaps).to_numpy().T
-    staged = (apart >= 0).any(axis=0)
+    staged = apart.max(axis=0) >= 0
     for cohort, members in cohorts.members.items():
         own = apart[:, members[staged[members]]]
         known = own >= 0

@@ -8,6 +8,7 @@ import matplotlib
 import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.rcsetup import cycler
 
 from batchage.arrays import Array
 from batchage.metrics.estimate import Estimate
@@ -27,7 +28,7 @@ _STYLE = {
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "legend.frameon": False,
     "text.parse_math": False,  # a label from a file may hold dollar signs
     "text.usetex": False,

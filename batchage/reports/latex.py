@@ -77,8 +77,9 @@ def _spell(character: str) -> str:
     if character in _SPELLINGS:
         return _SPELLINGS[character]
     # pdfLaTeX stops at a letter that its fonts lack, so the rest are given by number.
-    letter, *accents = unicodedata.normalize("NFD", character)
-    common_accent = character < "\u0180" and accents and accents != ["\u0328"]
+    parts = unicodedata.normalize("NFD", character)
+    letter, accents = parts[0], parts[1:]
+    common_accent = character < "\u0180" and accents and accents != "\u0328"
     if character.isascii() or (letter.isascii() and common_accent):
         return character
     return f"{{[}}U+{ord(character):04X}{{]}}"

@@ -59,6 +59,12 @@ def test_a_name_must_be_unique_unless_another_column_settles_it(run):
     assert done.value("mae_years") == 0
 
 
+def test_another_film_of_the_study_does_not_stand_in_for_a_missing_one(run):
+    labels = "sop_instance_uid,accession_number,bone_age_years\n1.2.10,0041,5\n1.9,0042,5\n,0043,14"
+    done = run(FILMS, labels)
+    assert (done.value("mae_years"), done.value("label_rows", item="unmatched")) == (0, 1)
+
+
 def test_every_row_is_counted_and_a_copy_counts_once(run):
     films = [
         film("a", 5, study_instance_uid="1"),
