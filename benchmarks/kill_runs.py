@@ -1,6 +1,6 @@
 """Kill the driver or a worker at random moments, finish the run, and compare with a clean one.
 
-python benchmarks/kill_runs.py [TRIALS]
+python -m benchmarks.kill_runs [TRIALS]
 """
 
 import contextlib

@@ -24,6 +24,7 @@ class Recipe:
     cut_spacing: float = 5.0  # logits
     stage_batch: int = 16
     stage_learning_rate: float = 1.2e-3
+    freeze_after: float = 0.55  # of the steps; by then the early layers hardly move
 
     def cropper(self) -> Cropper:
         return Cropper(

@@ -66,6 +66,11 @@ class StageNetwork(nn.Module):
         )
         self.register_buffer("region_of_bone", torch.tensor(REGION_OF_BONE), persistent=False)
 
+    def freeze_early_layers(self) -> None:
+        """Up to stride 8. They take two fifths of a training step's time."""
+        for trunk in (self.wrist, self.digits):
+            trunk.layers[:5].requires_grad_(False).eval()
+
     def forward(self, wrist: Tensor, digits: Tensor, male: Tensor) -> tuple[Tensor, Tensor]:
         regions = torch.cat([self.wrist(wrist), self.digits(digits)], dim=1)
         features = regions.transpose(0, 1).index_select(0, self.region_of_bone)

@@ -65,6 +65,8 @@ def train_stages(
     steps_an_epoch = len(training) // batch
 
     def loss_at(step: int, rng: Generator) -> Tensor:
+        if step >= recipe.freeze_after * epochs * steps_an_epoch:
+            network.freeze_early_layers()
         epoch, position = divmod(step, steps_an_epoch)
         order = np.random.default_rng([recipe.seed, epoch, 1]).permutation(len(training))
         hands = [training[index] for index in order[position * batch :][:batch]]

@@ -45,7 +45,7 @@ def test_only_what_changed_is_read(night):
     with zipfile.ZipFile(archive / "cd.zip", "w") as cd:
         cd.writestr("readme", "text")
     (archive.parent / "alias").symlink_to(archive)
-    batchage("run", "alias/../alias/", cwd=archive.parent, *("-o", results))
+    batchage("run", "alias/../alias/", "-o", results, cwd=archive.parent)
     after = rows_by_name(results)
     assert set(after) == set(before) - {"cd.zip"} | {"new", "cd.zip!readme"}
     same = {name for name in after if after[name] == before.get(name)}

@@ -1,0 +1,100 @@
+"""The model card's figures, through `batchage run` and `batchage evaluate`.
+
+    python -m benchmarks.accuracy DATA WORK [SPLIT]
+
+DATA holds rsna/ and non-hands/. WORK is a new folder for the films, results and tables.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import polars as pl
+
+from benchmarks.film_changes import HARMFUL, HARMLESS
+
+CHANGED_FILMS = 150
+PARITY_FILMS = 200
+
+
+def batchage(*arguments):
+    subprocess.run([sys.executable, "-m", "batchage", *map(str, arguments)], check=True)
+
+
+def score(archive, sheet, *options):
+    results = archive.with_name(f"{archive.name}-results")
+    batchage("run", archive, "-o", results, "--metadata", sheet, *options)
+    parts = pl.col("path").str.split("/")
+    return pl.read_parquet(results / "*.parquet").with_columns(
+        group=parts.list.get(-2), id=parts.list.get(-1).str.replace(r"\.\w+$", "")
+    )
+
+
+def link(folder, files):
+    folder.mkdir(parents=True)
+    for file in files:
+        (folder / file.name).symlink_to(file.resolve())
+    return folder
+
+
+def compare(name, rows, originals):
+    both = rows.join(originals, on="id")
+    moved = (both["bone_age_years"] - both["bone_age_years_right"]).abs()
+    scored = f"{(both['status'] == 'ok').sum()} of {both.height} scored"
+    if moved.count():
+        scored += f", age moves {moved.mean():.4f} y on average, {moved.max():.2f} y at most"
+    print(f"{name:24} {scored}")
+
+
+def changed_films(data, work, hands):
+    rng, sheet = np.random.default_rng(0), ["path,sex"]
+    chosen = hands.filter(status="ok").sort("id").sample(CHANGED_FILMS, seed=0)
+    for name, change in (HARMLESS | HARMFUL).items():
+        (work / "changed" / name).mkdir(parents=True)
+        for film_id, sex, rois in chosen.select("id", "sex", "rois").iter_rows():
+            film = cv2.imread(str(data / f"rsna/images/{film_id}.webp"), cv2.IMREAD_GRAYSCALE)
+            points = np.array([(roi["x"], roi["y"]) for roi in rois])
+            cv2.imwrite(str(work / "changed" / name / f"{film_id}.png"), change(film, points, rng))
+            sheet.append(f"{name}/{film_id},{sex}")
+    (work / "changed.csv").write_text("\n".join(sheet))
+    return score(work / "changed", work / "changed.csv")
+
+
+def non_hands(data, work, split):
+    """Each is given a sex, so that only its pixels can refuse it."""
+    index = pl.read_csv(data / "non-hands/index.csv").filter(split=split)
+    for (part,), files in index.group_by("part"):
+        link(work / "non-hands" / part, [data / "non-hands" / file for file in files["file"]])
+    index.select("file", sex=pl.lit("M")).write_csv(work / "non-hands.csv")
+    return score(work / "non-hands", work / "non-hands.csv")
+
+
+def main(data, work, split="test"):
+    sheet, images = data / "rsna/labels.csv", data / "rsna/images"
+    films = [images / f"{n}.webp" for n in pl.read_csv(sheet).filter(split=split)["id"]]
+    hands = score(link(work / "hands", films), sheet, "--backend", "cpu")
+    evaluate = ["evaluate", work / "hands-results", "--labels", sheet, "--split", split]
+    keypoints = ["--keypoints", data / "rsna/keypoints.csv"]
+    batchage(*evaluate, *keypoints, "--clip-reference", "-o", work / "tw3-clipped")
+    batchage(*evaluate, "-o", work / "tw3-unclipped")
+    batchage(*evaluate, "--age", "gp", "-o", work / "gp")
+
+    others, changed = non_hands(data, work, split), changed_films(data, work, hands)
+    full_size = sorted((data / "rsna/full-size").iterdir())
+    large = score(link(work / "full-size", full_size), sheet)
+    small = score(link(work / "copies", [images / f"{f.stem}.webp" for f in full_size]), sheet)
+    torch = score(link(work / "torch", films[:PARITY_FILMS]), sheet, "--backend", "torch")
+
+    for name in HARMLESS | HARMFUL:
+        compare(name, changed.filter(group=name), hands)
+    compare("full size against 299 px", large, small)
+    compare("torch against cpu", torch, hands)
+    for (oblique,), rows in others.group_by(pl.col("group") == "hand_oblique"):
+        name = "oblique hands" if oblique else "non-hands"
+        print(f"{name:24} {(rows['status'] == 'ok').sum()} of {rows.height} scored")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])

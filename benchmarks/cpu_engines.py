@@ -1,0 +1,52 @@
+"""OpenVINO, ONNX Runtime and eager torch on one thread. Needs `pip install onnxruntime`.
+
+python -m benchmarks.cpu_engines
+"""
+
+import os
+import time
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before it loads, or it calls its maker
+
+import onnxruntime
+import torch
+
+from batchage.backends import cpu_engine, torch_engine
+from batchage.backends.bundle import NETWORKS, load_bundle
+from batchage.training.export import to_onnx
+
+
+def onnx_runtime(bundle, network):
+    """From a float32 graph, since ONNX Runtime has few fp16 kernels on the CPU."""
+    module, inputs = torch_engine.load_network(bundle, network), bundle.reference(network)[0]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    graph = to_onnx(module, network, inputs, half=False).SerializeToString()
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return lambda *arrays: session.run(None, dict(zip(NETWORKS[network][0], arrays, strict=True)))
+
+
+def milliseconds(engine, inputs):
+    """A sample's CPU time, at the better of two batch sizes."""
+    best = float("inf")
+    for size in (1, 16):
+        batch = [array[:1].repeat(size, axis=0) for array in inputs]
+        for _ in range(64 // size):
+            started = time.process_time()
+            engine(*batch)
+            best = min(best, (time.process_time() - started) / size)
+    return 1000 * best
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    bundle = load_bundle()
+    for network in NETWORKS:
+        engines = {
+            "OpenVINO": cpu_engine.load(bundle, network, False),
+            "ONNX Runtime": onnx_runtime(bundle, network),
+            "torch": torch_engine.load(bundle, network, False),
+        }
+        times = {name: milliseconds(e, bundle.reference(network)[0]) for name, e in engines.items()}
+        for name, taken in times.items():
+            print(f"{network:10} {name:13} {taken:5.1f} ms  {times['torch'] / taken:.1f}x torch")

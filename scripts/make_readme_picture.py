@@ -1,0 +1,40 @@
+"""Draw docs/images/show.png from a composite film, with the shipped model.
+
+python scripts/make_readme_picture.py
+"""
+
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+
+from batchage.batch.run import run_archive
+from batchage.batch.settings import Settings
+from batchage.demo.composites import COMPOSITES
+from batchage.demo.export import radiograph, to_bytes
+from batchage.results.read import load_results
+from batchage.review.lookup import film_of
+from batchage.review.picture import draw_picture
+
+PICTURE = Path(__file__).parents[1] / "docs" / "images" / "show.png"
+
+
+def main() -> None:
+    composite = COMPOSITES[4]
+    dataset = radiograph(composite.film(), composite.name, composite.sex, composite.bone_age_months)
+    with tempfile.TemporaryDirectory() as scratch:
+        film, results = Path(scratch, f"{composite.name}.dcm"), Path(scratch, "results")
+        film.write_bytes(to_bytes(dataset))
+        run_archive(Settings(archives=(film,), output=results), print)
+        row = load_results(results).row(0, named=True)
+        if row["status"] != "ok":
+            raise SystemExit(f"The composite was not scored: {row['detail']}")
+        picture = draw_picture(row, film_of(row))
+    PICTURE.parent.mkdir(exist_ok=True)
+    # A palette makes the file a third of the size.
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(PICTURE, optimize=True)
+    print(PICTURE)
+
+
+if __name__ == "__main__":
+    main()
