@@ -37,7 +37,7 @@ def studies_of(frames: list[pl.DataFrame], *, new: bool) -> pl.DataFrame:
 def main(trials: int) -> None:
     hits = dict.fromkeys(SCENARIOS, 0)
     for trial in range(trials):
-        rng = np.random.default_rng(trial)
+        rng = np.random.default_rng([1, trial])
         earlier = studies_of([films(rng, 2000, s, night=1) for s in STATIONS], new=False)
         for name, (everywhere, change, measure) in SCENARIOS.items():
             night = [

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from batchage.audit.censored import Fit, fit_censored
+from batchage.audit.films import tw3_end
 from batchage.audit.settings import SMALLEST_GROUP
 from batchage.metrics.estimate import Estimate, share
 
@@ -53,21 +54,27 @@ def describe_cohorts(studies: pl.DataFrame) -> list[Cohort]:
 
 
 def deviations_beyond_the_ends(studies: pl.DataFrame) -> pl.Series:
-    """Each study's deviation; at an end of the TW3 range, what its cohort leads one to expect."""
+    """Each study's deviation; at an end of the TW3 range, what its cohort leads one to expect.
+
+    Null for a child younger or older than that range, whose bone age can hardly show a shift.
+    """
     filled = np.full(studies.height, np.nan)
     needed = studies.select("patient", "sex", "age", "deviation", "side").with_row_index()
-    for _, _, group in by_cohort(needed.drop_nulls("deviation")):
+    within = needed.drop_nulls("deviation").filter(
+        pl.col("age").is_between(tw3_end(0), tw3_end(-1))
+    )
+    for _, _, group in by_cohort(within):
         values, sides = group["deviation"].to_numpy(), group["side"].to_numpy()
         fit = _fit(group) if sides.any() else None
-        unfitted = np.where(sides == 0, values, np.nan)
-        filled[group["index"].to_numpy()] = fit.expected(values, sides) if fit else unfitted
+        filled[group["index"].to_numpy()] = fit.expected(values, sides) if fit else values
     return pl.Series("deviation", filled).fill_nan(None)
 
 
 def _describe(period: str, sex: str, ages: str, group: pl.DataFrame) -> Cohort:
     if not large_enough(group):
         return Cohort(period, sex, ages)
-    fit = _fit(group) if large_enough(group.filter(side=0)) else None
+    inside = group.filter(side=0)
+    fit = _fit(group) if large_enough(inside) and inside.height >= group.height / 2 else None
     with_score = group.drop_nulls("sd_score")
     scores, enough = with_score["sd_score"].to_numpy(), large_enough(with_score)
     return Cohort(

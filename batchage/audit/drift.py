@@ -18,6 +18,8 @@ EVERYTHING = "All"
 MOST_MONTHS = 24
 MOST_GROUPS = 30
 
+# A shift in bone age is the hardest to see, and does the most harm.
+_SHARE_OF_FALSE_ALARMS = {"rejected": 0.2, "confidence": 0.1, "deviation": 0.7}
 _OLDEST_STRATUM = 18
 _MOST_FOR_A_NEWCOMER = 20_000
 
@@ -125,12 +127,15 @@ def _several(patients: Array) -> bool:
 
 def _judge(comparisons: list[Comparison], limits: AlertLimits) -> list[Comparison]:
     """A change stands out if it is both beyond chance and large enough to matter."""
-    adjusted = iter(holm(np.array([c.p for c in comparisons if c.p is not None])).tolist())
+    adjusted = {}
+    for measure, share in _SHARE_OF_FALSE_ALARMS.items():
+        tests = np.array([c.p for c in comparisons if c.measure == measure and c.p is not None])
+        adjusted[measure] = iter(np.minimum(holm(tests) / share, 1).tolist())
 
     def judged(comparison: Comparison) -> Comparison:
         if comparison.change is None:
             return comparison
-        p, size = next(adjusted), comparison.change.value or 0.0
+        p, size = next(adjusted[comparison.measure]), comparison.change.value or 0.0
         matters = {
             "rejected": size >= limits.rejection_rise,
             "confidence": -size >= limits.confidence_fall,

@@ -52,7 +52,7 @@ def audit_figures(findings: Findings) -> Iterator[Figure]:
             "TW3 bone age minus chronological age",
             "Means with 95% intervals.",
             partial(_draw_cohorts, cohorts),
-            (_WIDTH, 2.6),
+            (_WIDTH, 2.9),
         )
     if findings.intake.by_day_read:
         yield draw_figure(
@@ -81,7 +81,7 @@ def _draw_drift(
     panels = canvas.subplots(1, 3, sharey=True)
     for axes, (measure, (name, scale, _)) in zip(panels, MEASURE_FORMATS.items(), strict=True):
         axes.axvline(0, color=GUIDE, linewidth=0.7)
-        axes.set_title(name)
+        axes.set_title(name, fontsize=9)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         for c in tested:
             if c.measure == measure and (c.by, c.group) in places and c.change:
@@ -131,7 +131,7 @@ def _draw_cohorts(cohorts: list[Cohort], canvas: Canvas) -> None:
         axes.set_xticks(range(len(short)), short, fontsize=7.5)
         axes.set(title=SEX_NAMES[sex], xlabel="Age, y", xlim=(-0.5, len(short) - 0.5))
     panels[0].set_ylabel("Years")
-    canvas.legend(legend.values(), legend, loc="outside right upper")
+    canvas.legend(legend.values(), legend, loc="outside lower center", ncols=2)
 
 
 def _draw_intake(days: list[dict[str, Any]], canvas: Canvas) -> None:
@@ -141,7 +141,7 @@ def _draw_intake(days: list[dict[str, Any]], canvas: Canvas) -> None:
         axes.bar(range(len(days)), counts, bottom=stacked, color=colour, label=word)
         stacked = stacked + counts
     top = 1.1 * min(stacked.max(), 4 * np.quantile(stacked, 0.5, method="lower"))
-    for place in np.flatnonzero(stacked > top):
+    for place in np.flatnonzero(stacked > top).tolist():
         axes.text(place, top, f"{stacked[place]:,.0f}", ha="center", va="bottom", fontsize=7)
     axes.set(ylim=(0, top), xlim=(-0.6, max(len(days), 7) - 0.4), ylabel="Files")
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))

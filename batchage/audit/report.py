@@ -77,7 +77,7 @@ def _accuracy(findings: Findings) -> Iterator[Part]:
     if accuracy := findings.accuracy:
         yield (
             f"{plural(accuracy.label_rows, 'row')} of labels, of which {accuracy.films_compared:,} "
-            "gave a scored film; `batchage evaluate` accounts for the others. Bias is bone age "
+            "gave a scored film; batchage evaluate accounts for the others. Bias is bone age "
             "minus label, and the intervals are 95% ones."
         )
         if accuracy.cohorts:
@@ -90,7 +90,8 @@ def _review(findings: Findings) -> Iterator[Part]:
         return
     yield (
         f"{plural(findings.review.height, 'film')} to review. The list is review.csv, beside this "
-        "page; it names patients, so it stays where it is. `batchage show --review` draws it."
+        "page; it names patients, so it stays where it is. "
+        "To see the films, run batchage show --review."
     )
     yield tables.review_table(findings)
 

@@ -22,7 +22,7 @@ def _limit(default: float, highest: float) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class AlertLimits:
-    false_alarm_rate: float = _limit(0.02, 0.5)
+    false_alarm_rate: float = _limit(0.03, 0.5)
     bone_age_shift_years: float = _limit(0.25, 20)
     rejection_rise: float = _limit(0.03, 1)
     confidence_fall: float = _limit(0.03, 1)

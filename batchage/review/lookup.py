@@ -48,7 +48,8 @@ def whole_rows(results: Path, paths: Sequence[str]) -> dict[str, Row]:
     """Every column, read only from the parts that hold these paths."""
     for _ in range(_ATTEMPTS):
         places = load_results(results, [PART]).filter(pl.col("path").is_in(paths))
-        parts, rows = list_parts(results), {}
+        parts = list_parts(results)
+        rows: dict[str, Row] = {}
         try:
             for (number,), here in places.group_by(PART):
                 part = pl.scan_parquet(parts[number], glob=False, hive_partitioning=False)

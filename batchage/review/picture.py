@@ -41,7 +41,8 @@ class _Sheet:
         self.axes.set_axis_off()
 
     def text(self, x: float, y: float, text: str, size: float = 11, **style: Any) -> None:
-        self.axes.text(x, y, text, fontsize=size, **{"color": _INK} | style)
+        style.setdefault("color", _INK)
+        self.axes.text(x, y, text, fontsize=size, **style)
 
     def image(self, x: float, y: float, width: float, height: float, pixels: Array) -> None:
         extent = (x, x + width, y + height, y)
@@ -103,10 +104,12 @@ def _draw_film(sheet: _Sheet, row: Row, film: Film, windows: list[Array]) -> Non
         colour = _FAULT if region["confidence"] < Limits().point_confidence else _REGION
         outline = Polygon(corners, fill=False, edgecolor=colour, linewidth=1.3)
         sheet.axes.add_patch(outline).set_clip_path(frame)
-        x, y = corners[:, 0].mean(), corners[:, 1].min() - 4
+        x, y = geometry.apply(to_sheet @ window, np.array([0, -0.5]))
         if frame.get_bbox().padded(-12).contains(x, y):
             shadow = {"facecolor": "black", "alpha": 0.55, "linewidth": 0, "pad": 1}
-            sheet.text(x, y, region["name"], 10, color=colour, ha="center", bbox=shadow)
+            sheet.text(
+                x, y, region["name"], 10, color=colour, ha="center", va="center", bbox=shadow
+            )
 
 
 def _cell(number: int) -> tuple[int, int]:
@@ -116,7 +119,7 @@ def _cell(number: int) -> tuple[int, int]:
 
 def _draw_crop(sheet: _Sheet, number: int, title: str, film: Film, window: Array) -> None:
     x, y = _cell(number)
-    sheet.text(x, y + 13, title, 10.5, weight="bold")
+    sheet.text(x, y + 13, title, 9.5, weight="bold")
     sheet.image(x, y + 20, _CROP, _CROP, geometry.sample(film, window, _CROP, cv2.BORDER_CONSTANT))
 
 
@@ -146,7 +149,7 @@ def _draw_bones(sheet: _Sheet, row: Row, film: Film, windows: list[Array]) -> No
 
 def _draw_curve(sheet: _Sheet, row: Row) -> None:
     x, y = _cell(len(BONES))
-    sheet.text(x, y + 13, f"Sum of scores {row['rus_score']:.1f}, to bone age", 10.5, weight="bold")
+    sheet.text(x, y + 13, f"Sum of scores {row['rus_score']:.1f}, to bone age", 9.5, weight="bold")
     width, height = 2 * _CELL_WIDTH - 70, _CELL_HEIGHT - 85
     bottom = 1 - (y + 26 + height) / _HEIGHT
     axes = sheet.figure.add_axes(((x + 45) / _WIDTH, bottom, width / _WIDTH, height / _HEIGHT))

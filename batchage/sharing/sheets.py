@@ -37,7 +37,7 @@ def write_excel(rows: pl.DataFrame, file: IO[bytes]) -> None:
             for column, cell in enumerate(row):
                 if isinstance(cell, str) and cell.startswith("<r>"):
                     # In one piece, XlsxWriter would take this for its own markup.
-                    sheet.write_rich_string(line, column, cell[:1], cell[1:])
+                    sheet.write_rich_string(line, column, "<", "r", cell[2:])
                 elif isinstance(cell, str):
                     sheet.write_string(line, column, cell)
                 elif isinstance(cell, date):

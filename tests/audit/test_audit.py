@@ -1,0 +1,215 @@
+import base64
+import re
+import stat
+
+import numpy as np
+import polars as pl
+import pytest
+
+from batchage.audit import report
+from batchage.results.store import Store
+from tests.audit.histories import STATIONS, audit, films, history, invoke, record_run, write
+from tests.reports.browser import visit
+
+HOSTILE = "<img src=x onerror=alert(1)>$^$\x1b[2J"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Plots take most of an audit's time."""
+    monkeypatch.setattr(report, "audit_figures", lambda _: [])
+
+
+@pytest.fixture
+def after_history(tmp_path, rng, no_plots):
+    return lambda *nights: write(tmp_path / "results", history(rng), *nights)
+
+
+def alerted(found):
+    return {
+        (c["group"], c["measure"])
+        for c in found["drift"]
+        if c["stands_out"] and c["by"] == "station"
+    }
+
+
+def test_the_page_is_self_contained_and_names_no_patient(tmp_path, rng):
+    night = [films(rng, 100, shift=1.0), films(rng, 60, HOSTILE), films(rng, 4, "TINY-ROOM")]
+    results = write(tmp_path / "results", history(rng), *night)
+    record_run(results, 0, "finished")
+    audit(results, code=4)
+    page = tmp_path / "audit" / "index.html"
+    for width in (1200, 380):
+        seen = visit(page, width=width)
+        assert (seen.errors, seen.requests, seen.scrolls_sideways) == ([], [], False)
+        assert (seen.images, seen.broken_images) == (4, 0)
+    assert "Alert: bone age minus age shifted" in seen.text[:100]
+    assert "<img src=x onerror=alert(1)>$^$\\x1b[2J" in seen.text
+    html, embedded = page.read_text(), r"base64,([^\"]+)"
+    plots = "".join(base64.b64decode(plot).decode() for plot in re.findall(embedded, html))
+    everything = re.sub(embedded, "", html) + plots + page.with_name("audit.json").read_text()
+    for secret in ("PAT", "ACC", "1.2.826", "/mnt", "secret-folder", "TINY-ROOM"):
+        assert secret not in everything
+    assert {stat.S_IMODE(file.stat().st_mode) for file in page.parent.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize(
+    ("change", "measure"),
+    [
+        ({"shift": -0.8}, "deviation"),
+        ({"rejected": 0.2}, "rejected"),
+        ({"blur": 0.06}, "confidence"),
+    ],
+)
+def test_a_change_is_put_down_to_its_station(after_history, rng, change, measure):
+    results = after_history(*(films(rng, 150, s, **change if s == "DX1" else {}) for s in STATIONS))
+    assert alerted(audit(results, code=4)) == {("DX1", measure)}
+
+
+def test_another_mix_of_ages_and_stations_is_no_drift(after_history, rng):
+    found = audit(after_history(history(rng, 3000), films(rng, 900, "CR1", ages=(3, 6))))
+    [overall] = [c for c in found["drift"] if (c["by"], c["measure"]) == ("all", "deviation")]
+    assert overall["value"] - overall["baseline"] < -0.4
+    assert abs(overall["change"]["value"]) < 0.2
+    assert "no drift" in found["verdict"]
+
+
+def test_a_station_that_stops_sending_sex_and_age_is_caught(after_history, rng):
+    lost = films(rng, 40, rejected=2).with_columns(
+        sex=pl.lit(None, pl.String),
+        age_years=pl.lit(None, pl.Float64),
+        reason=pl.lit("unknown_sex"),
+    )
+    assert alerted(audit(after_history(lost), code=4)) == {("CR1", "rejected")}
+
+
+def test_a_new_station_is_compared_with_all_earlier_films(after_history, rng):
+    found = audit(after_history(films(rng, 80, "NEW", shift=1)), code=4)
+    assert ("NEW", "deviation") in alerted(found)
+
+
+def test_copies_and_further_views_add_no_evidence(after_history, rng):
+    five = films(rng, 5, ages=(6, 11), rejected=0)
+    views = [five.with_columns(pl.col("path") + str(n)) for n in range(30)]
+    copy = five.with_columns(flags=pl.lit(["duplicate"]))
+    found = audit(after_history(*views, copy))
+    assert found["intake"]["new"]["scored"] == 155
+    assert {comparison["studies"] for comparison in found["drift"]} == {5}
+    assert found["left_out"]["copies"] == 5
+
+
+def test_another_models_rows_are_not_compared(after_history, rng):
+    found = audit(after_history(films(rng, 200, shift=1).with_columns(model=pl.lit("next"))))
+    assert (found["model"], found["left_out"]["of_other_models"]) == ("next", 2000)
+    assert {cohort["period"] for cohort in found["cohorts"]} == {"new"}
+
+
+def test_a_first_night(tmp_path, rng):
+    found = audit(write(tmp_path / "results", films(rng, 30)))
+    assert "nothing earlier" in found["verdict"]
+    assert (found["intake"]["new"]["files"], found["intake"]["earlier"]["files"]) == (30, 0)
+
+
+def test_a_folder_without_radiographs_or_without_rows(tmp_path, rng):
+    night = films(rng, 3).select("path", "run_id", "processed_at", status=pl.lit("skipped"))
+    assert audit(write(tmp_path / "some", night))["intake"]["new"]["skipped"] == 3
+    assert audit(write(tmp_path / "none", night.clear()))["intake"]["new"]["files"] == 0
+
+
+def test_a_quiet_night_does_not_repeat_the_last_alert(after_history, rng):
+    results = after_history(films(rng, 200, night=1, shift=2))
+    audit(results, code=4)
+    record_run(results, 0, "finished")
+    found = audit(results)
+    assert (
+        found["verdict"] == "No alert: nothing is new. No files in the run of 2025-07-01 02:00 UTC."
+    )
+
+
+def test_a_run_in_progress_and_the_killed_one_before_it(after_history, rng):
+    results = after_history(films(rng, 20))
+    record_run(results, 1, "running")
+    record_run(results, 0, "running")
+    with Store(results):
+        found = audit(results)
+    assert found["intake"]["new"]["files"] == 500 + 20
+    assert "still writing" in found["verdict"]
+
+
+def test_a_failed_run_and_unreadable_files_are_alerts(after_history, rng):
+    broken = films(rng, 20).select("path", "run_id", status=pl.lit("error"), reason=pl.lit("empty"))
+    results = after_history(films(rng, 20), broken)
+    record_run(results, 0, "failed")
+    found = audit(results, code=4)
+    assert [alert["kind"] for alert in found["alerts"]] == ["run", "unreadable_share"]
+    assert {"status": "unreadable", "reason": "empty", "new": 20, "earlier": 0} in found["intake"][
+        "by_reason"
+    ]
+
+
+def test_since_goes_by_the_study_or_by_processing(after_history):
+    results = after_history()
+    for options, new in (([], 500), (["--by", "processing"], 1000)):
+        found = audit(results, "--since", "2025-05-22", *options)
+        assert found["intake"]["new"]["files"] == new
+
+
+def test_an_earlier_month_stands_out_without_an_alert(after_history, rng):
+    results = after_history(films(rng, 300, night=150, shift=1.5))
+    record_run(results, 0, "finished")
+    found = audit(results)
+    [worst] = [c for c in found["history"] if c["by"] == "month" and c["change"]["value"] > 1]
+    assert (worst["group"], worst["stands_out"]) == ("2025-01", True)
+
+
+def test_limits_come_from_a_file_as_windows_saves_it(after_history, rng, tmp_path):
+    results, limits = after_history(films(rng, 200, shift=0.8)), tmp_path / "limits.toml"
+    audit(results, code=4)
+    for encoding in ("utf-8-sig", "utf-16"):
+        limits.write_text("[alerts]\r\nbone_age_shift_years = 2\r\n", encoding)
+        assert audit(results, "--limits", limits)["alerts"] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[alerts]\nrejection_rize = 0.1", "Did you mean rejection_rise?"),
+        ("[alerts]\nrejection_rise = 5", "from 0 to 1"),
+        ("[alerts]\nrejection_rise = nan", "from 0 to 1"),
+        ("[review]\nsd_score = '3'", "must be a number"),
+        ("rejection_rise = 0.1", "under [alerts]"),
+        ("[alerts]\nrejection_rise = 0,1", "line 2"),
+    ],
+)
+def test_faulty_limits_are_refused(tmp_path, text, message):
+    (tmp_path / "limits.toml").write_text(text)
+    assert message in invoke("audit", tmp_path, "--limits", tmp_path / "limits.toml", code=1)
+
+
+def test_nothing_of_the_users_is_overwritten(after_history, tmp_path):
+    results = after_history()
+    assert "is a results folder" in invoke("audit", results, "-o", results, code=1)
+    (tmp_path / "index.html").write_text("mine")
+    invoke("audit", results, "-o", tmp_path, code=1)
+    assert (tmp_path / "index.html").read_text() == "mine"
+
+
+def test_accuracy_by_cohort(after_history, rng, tmp_path):
+    night = films(rng, 200, rejected=0)
+    error = pl.when(pl.col("sex") == "F").then(0.25).otherwise(-1.5)
+    labels = night.select("accession_number", BA=pl.col("bone_age_years") - error)
+    labels.write_csv(tmp_path / "labels.csv")
+    options = ["--labels", tmp_path / "labels.csv", "--column", "bone_age_years=BA"]
+    accuracy = audit(after_history(night), *options)["accuracy"]
+    assert accuracy["films_compared"] == 200
+    figures = {
+        (c["sex"], c["bias_years"]["value"], c["mae_years"]["value"], c["within_1y"]["value"])
+        for c in accuracy["cohorts"][1:]
+        if c["films"]
+    }
+    assert figures == {("F", 0.25, 0.25, 1), ("M", -1.5, 1.5, 0)}
