@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from pydicom.uid import CTImageStorage
 
 from batchage.demo.composites import COMPOSITES
 from batchage.demo.export import radiograph, to_bytes
@@ -29,7 +30,7 @@ main()
 def write_archive(folder: Path, count: int) -> Path:
     hand = to_bytes(radiograph(COMPOSITES[1].film(), "hand", "F", 120))
     dataset = radiograph(np.zeros((4, 4), np.uint8), "slice", "F", 120)
-    dataset.Modality = "CT"
+    dataset.Modality, dataset.SOPClassUID = "CT", CTImageStorage
     template, uid = to_bytes(dataset), dataset.SOPInstanceUID.encode()
     for n in range(count):
         series = folder / f"study-{n // 100:06d}"

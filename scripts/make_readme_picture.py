@@ -6,8 +6,6 @@ python scripts/make_readme_picture.py
 import tempfile
 from pathlib import Path
 
-from PIL import Image
-
 from batchage.batch.run import run_archive
 from batchage.batch.settings import Settings
 from batchage.demo.composites import COMPOSITES
@@ -31,8 +29,7 @@ def main() -> None:
             raise SystemExit(f"The composite was not scored: {row['detail']}")
         picture = draw_picture(row, film_of(row))
     PICTURE.parent.mkdir(exist_ok=True)
-    # A palette makes the file a third of the size.
-    picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(PICTURE, optimize=True)
+    picture.save(PICTURE, optimize=True)
     print(PICTURE)
 
 

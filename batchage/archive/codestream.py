@@ -14,7 +14,7 @@ _START_OF_FRAME = {0xC0, 0xC1, 0xC2, 0xC3, 0xF7}
 
 def require_whole_frame(frame: bytes, shape: tuple[int, int]) -> None:
     """Before decoding, so that the limit on pixels holds for the frame as for the header."""
-    if _END not in frame.rstrip(b"\0")[-3:]:
+    if _END not in frame.rstrip(b"\0\xff")[-3:]:
         raise _incomplete()
     if frame.startswith(_JPEG_START):
         declared = _jpeg_frame_header(frame)[1:]
@@ -27,13 +27,14 @@ def require_whole_frame(frame: bytes, shape: tuple[int, int]) -> None:
         raise NotScored("corrupt", "The compressed frame and the header differ in size.")
 
 
-def require_no_filler(frame: bytes, pixels: Array) -> None:
+def require_no_filler(pixels: Array, precision: int) -> None:
     """Where a scan's data runs out before its end marker, libjpeg goes on in exact mid-grey."""
-    if (
-        frame.startswith(_JPEG_START)
-        and (pixels[-1] == 2 ** (_jpeg_frame_header(frame)[0] - 1)).all()
-    ):
+    if (pixels[-1] == 2 ** (precision - 1)).all():
         raise _incomplete()
+
+
+def jpeg_precision(frame: bytes) -> int:
+    return _jpeg_frame_header(frame)[0]
 
 
 def _jpeg_frame_header(frame: bytes) -> tuple[int, ...]:

@@ -11,9 +11,17 @@ from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels import get_decoder
 
-from batchage.archive.codestream import require_no_filler, require_whole_frame
+from batchage.archive.codestream import jpeg_precision, require_no_filler, require_whole_frame
 from batchage.arrays import Array
 from batchage.reasons import NotScored
+
+_LOSSY = {
+    uid.JPEGBaseline8Bit,
+    uid.JPEGExtended12Bit,
+    uid.JPEGLSNearLossless,
+    uid.JPEG2000,
+    uid.HTJ2K,
+}
 
 
 def decode(dataset: Dataset) -> Array:
@@ -46,7 +54,11 @@ def _decode_frame(dataset: Dataset, codec: Callable[[bytes], Array]) -> Array:
     frame = next(generate_frames(dataset.PixelData, number_of_frames=1))
     require_whole_frame(frame, (dataset.Rows, dataset.Columns))
     pixels = codec(frame)
-    require_no_filler(frame, pixels)
+    syntax, signed = dataset.file_meta.TransferSyntaxUID, dataset.get("PixelRepresentation") == 1
+    if syntax in uid.JPEGTransferSyntaxes and not signed:  # signed, the filler's value is black
+        require_no_filler(pixels, jpeg_precision(frame))
+    if syntax in _LOSSY and not signed and dataset.BitsStored < 8 * pixels.itemsize:
+        pixels = pixels.clip(0, 2**dataset.BitsStored - 1)  # ringing would wrap white to black
     return pixels
 
 
@@ -65,6 +77,10 @@ def _stored_bits_only(pixels: Array, dataset: Dataset) -> Array:
     unused = 8 * width - stored
     if unused <= 0:
         return pixels
+    # Some files state a high bit that they do not use, so the pixels must bear it out.
+    raised = (dataset.get("HighBit") or 0) + 1 - stored
+    if raised > 0 and not (pixels & (2**raised - 1)).any():
+        pixels = pixels >> raised
     return (
         (pixels << unused) >> unused if signed else pixels & np.array(2**stored - 1, pixels.dtype)
     )

@@ -90,7 +90,7 @@ def _shrink(pixels: Array, padding: Array | None, aspect: float) -> tuple[Array,
 
 
 def _modality(values: Array, dataset: Dataset) -> Array:
-    if tables := value(dataset, "ModalityLUTSequence"):
+    if (tables := value(dataset, "ModalityLUTSequence")) and value(tables[0], "LUTData"):
         return _look_up(values, tables[0], dataset)
     slope = next(iter(numbers(dataset, "RescaleSlope")), 1.0) or 1.0
     intercept = next(iter(numbers(dataset, "RescaleIntercept")), 0.0)
@@ -100,7 +100,7 @@ def _modality(values: Array, dataset: Dataset) -> Array:
 
 
 def _voi(values: Array, dataset: Dataset) -> Array:
-    if tables := value(dataset, "VOILUTSequence"):
+    if (tables := value(dataset, "VOILUTSequence")) and value(tables[0], "LUTData"):
         return _look_up(values, tables[0], dataset)
     windows = zip(numbers(dataset, "WindowCenter"), numbers(dataset, "WindowWidth"), strict=False)
     centre, width = next(((c, w) for c, w in windows if w > 0 and np.isfinite(c + w)), (0, 0))

@@ -13,7 +13,7 @@ from pydicom.multival import MultiValue
 
 from batchage.reasons import NotScored
 
-RADIOGRAPHY = {"CR", "DX", "RG", "DR"}
+RADIOGRAPHY = {"CR", "DX", "RG", "DR", "XR"}
 _UNSPECIFIC = {None, "OT", "SC"}
 _STORAGE = "1.2.840.10008.5.1.4.1.1."
 _FOR_PROCESSING = _STORAGE + "1.1.1"
@@ -114,7 +114,8 @@ def _age(dataset: Dataset, study_date: date | None) -> dict[str, Any]:
     if birth_date and study_date:
         days = (study_date - birth_date).days
         # Anonymisers overwrite dates and keep PatientAge, so it wins where they disagree.
-        agrees = stated_days is None or abs(days - stated_days) < 1.5 * _DAYS_IN["Y"]
+        unit = _DAYS_IN[stated[2]] if stated else 0  # stated ages are rounded down, or off
+        agrees = stated_days is None or -unit / 2 - 31 < days - stated_days < unit + 31
         if 0 < days < _OLDEST_YEARS * _DAYS_IN["Y"] and agrees:
             return _age_columns(days, "dates", "month")
     if stated and stated_days and stated_days < _OLDEST_YEARS * _DAYS_IN["Y"]:

@@ -5,6 +5,7 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
+from batchage.archive.codestream import require_no_filler
 from batchage.arrays import Array
 from batchage.reasons import NotScored
 
@@ -27,10 +28,13 @@ def open_picture(file: IO[bytes]) -> Image.Image:
 
 def decode_picture(picture: Image.Image) -> Array:
     try:
-        if picture.mode in ("L", "I", "I;16"):
-            return np.asarray(picture)
-        return np.asarray(picture.convert("RGB"))
+        pixels = np.asarray(
+            picture if picture.mode in ("L", "I", "I;16") else picture.convert("RGB")
+        )
     except OSError as error:
         if "truncated" in str(error).lower():
             raise NotScored("truncated", "The file ends before its pixels are complete.") from None
         raise
+    if picture.format == "JPEG":
+        require_no_filler(pixels, 8)
+    return pixels

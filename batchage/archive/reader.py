@@ -35,7 +35,7 @@ class Reading:
 
 def read_within(entry: Entry, dates: tuple[date, date] | None, *, pixels: bool) -> Reading | None:
     """None for a file outside the study dates. An unreadable one may lie within them."""
-    if dates:
+    if dates and not entry.has_row:
         header = read(entry, pixels=False).columns
         day = header.get("study_date")
         if not (dates[0] <= day <= dates[1] if day else header.get("status") == "error"):
@@ -77,7 +77,7 @@ def _read_into(reading: Reading, entry: Entry, file: IO[bytes], pixels: bool) ->
         _require_size(reading, entry, image.height, image.width)
         if pixels:
             _add_film(reading, picture.decode_picture(image), Dataset())
-    elif start.startswith(_CONTAINERS):
+    elif start.startswith(_CONTAINERS) or entry.path.lower().endswith(".tar"):
         raise NotScored("unsupported_container", "Only containers named .zip are opened.")
     elif _named_like_an_image(entry) or not any(start):
         raise NotScored("corrupt", "The file does not begin as DICOM, PNG or JPEG files do.")

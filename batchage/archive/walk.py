@@ -11,6 +11,8 @@ from batchage.archive.entry import Entry, as_text, open_zip
 from batchage.archive.limits import MAX_ZIP_DEPTH, MAX_ZIP_MEMBERS
 from batchage.reasons import NotScored, from_os_error
 
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+
 Opened = Callable[[str], None]
 
 
@@ -21,10 +23,9 @@ def walk(roots: Sequence[Path], opened: Opened = lambda _: None) -> Iterator[Ent
     for root in outermost:
         if not root.is_dir():
             yield from _file(str(root), opened)
-    linked: list[str] = []  # visited last, so that a folder is known by its own name
     visited: set[tuple[int, int]] = set()
-    while folders or linked:
-        folder = (folders or linked).pop()
+    while folders:
+        folder = folders.pop()
         try:
             status = os.stat(folder)
             if (status.st_dev, status.st_ino) in visited:
@@ -42,7 +43,8 @@ def walk(roots: Sequence[Path], opened: Opened = lambda _: None) -> Iterator[Ent
                 yield from _file(path, opened)
         for path, is_folder, is_link in reversed(children):
             if is_folder and not (is_link and _leads_above(path, roots)):
-                (linked if is_link else folders).append(path)
+                # By its real name, so that a moved or added link cannot double or replace rows.
+                folders.append(os.path.realpath(path) if is_link else path)
 
 
 def _is_folder(child: os.DirEntry[str]) -> bool:
@@ -92,6 +94,9 @@ def _zip(entry: Entry, modified: int, opened: Opened, seen: Counter[str]) -> Ite
         member = Entry(entry.file, (*entry.members, position), path, info.file_size, info.CRC)
         if info.flag_bits & 1:
             yield member._replace(fault=NotScored("encrypted", "The zip needs a password."))
+        elif info.compress_type not in _ZIP_METHODS:
+            fault = NotScored("unsupported_encoding", "An unusual zip compression; unpack the zip.")
+            yield member._replace(fault=fault)
         elif _is_zip(member):
             yield from _zip(member, modified, opened, seen)
         else:

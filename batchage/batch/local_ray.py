@@ -49,7 +49,7 @@ def _private_settings(home: str) -> dict[str, str]:
         # Other users of this machine can reach loopback ports, and Ray runs what it is sent.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_worker_niceness": "0",  # or on a busy machine sound files would run into the time limit
+        "RAY_worker_niceness": "0",  # or a busy machine would starve readers past their limit
         "HOME": home,
         # What the workers would otherwise look for under the real home.
         "PYTHONUSERBASE": site.getuserbase(),

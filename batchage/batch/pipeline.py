@@ -90,8 +90,8 @@ class Pipeline:
         chunk, films = self._reading.pop(result)
         try:
             rows: list[Row] = ray.get(result)
-        except (WorkerCrashedError, OutOfMemoryError):
-            rows = self._after_crash(chunk)
+        except (WorkerCrashedError, OutOfMemoryError) as error:
+            rows = self._after_crash(chunk, error)
             if not rows:
                 return 0, []
         for row in rows:
@@ -106,12 +106,14 @@ class Pipeline:
             self._scoring[actor.score.remote(films, sexes, shapes)] = actor, unscored
         return len(chunk.entries) - len(unscored), [row for row in rows if "status" in row]
 
-    def _after_crash(self, chunk: _Chunk) -> list[Row]:
+    def _after_crash(self, chunk: _Chunk, error: Exception) -> list[Row]:
         """Read each file alone, so that the one at fault costs its own row only."""
         if len(chunk.entries) > 1 or chunk.crashes + 1 < _TRIES_ALONE:
             self._waiting.extendleft(_Chunk([e], chunk.crashes + 1) for e in chunk.entries)
             return []
         fault = NotScored("decoder_crashed", "Reading the file crashed or hung, again and again.")
+        if isinstance(error, OutOfMemoryError):  # the machine's state, which may pass
+            fault = NotScored("io_error", "There was not enough memory to read the file.")
         return [chunk.entries[0].columns() | fault.columns()]
 
     def _after_scoring(self, result: Any) -> tuple[int, list[Row]]:

@@ -1,18 +1,17 @@
 """Compare the archive with the stored rows, and decide which files to read."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import polars as pl
-
 from batchage.archive.entry import Entry
 from batchage.archive.walk import walk
 from batchage.batch.settings import Settings
+from batchage.batch.stored import COMPLETE, OTHER_FACTS, OTHER_MODEL, RETRY, stored_verdicts
 from batchage.errors import BatchageError
 from batchage.reasons import TRANSIENT
-from batchage.results.read import all_rows, current_rows
 from batchage.results.store import read_manifest
 from batchage.tables.metadata import Metadata
 
@@ -22,8 +21,9 @@ _WAYS_OUT = "Use another results folder, or add --overwrite to replace those row
 @dataclass
 class Plan:
     pending: list[Entry] = field(default_factory=list)
-    unchanged: int = 0
-    unchanged_errors: int = 0
+    kept: Counter[str] = field(default_factory=Counter)  # unchanged files, by verdict
+    unreachable: int = 0  # listed but not to be reached; their rows stay
+    beyond_correction: int = 0  # the sheet differs from the row, but the file has left
     held_back: int = 0  # by --limit
     # Rows of folders and zips that could not be opened before, and now give way to their contents.
     obsolete: list[str] = field(default_factory=list)
@@ -59,57 +59,39 @@ def make_plan(
             f"{settings.output} holds results of {manifest['model']['id']}, not {model}. "
             + _WAYS_OUT
         )
-    stored = _stored(settings, model, metadata)
-    plan, paths, conflicts = Plan(), [], 0
+    stored = stored_verdicts(settings, model, metadata)
+    plan, retries, conflicts = Plan(), [], 0
+    named = list(stored) if metadata else []  # a name must be unique over the nights too
 
     def opened(path: str) -> None:
         check_stop()
-        if path in stored:
+        if stored.pop(path, None):
             plan.obsolete.append(path)
 
     for entry in walk(roots, opened):
-        paths.append(entry.path)
-        size, stamp, verdict = stored.get(entry.path, (None, None, "read"))
-        if verdict == "read" or size != entry.size or stamp != entry.stamp:
+        size, stamp, verdict = stored.pop(entry.path, (None, None, None))
+        if verdict is None:
             plan.pending.append(entry)
-        elif verdict == "conflict":
-            plan.pending.append(entry)
+        elif verdict == RETRY:
+            retries.append(entry)
+        elif entry.fault and entry.fault.reason in TRANSIENT:
+            plan.unreachable += 1
+        elif size != entry.size or stamp != entry.stamp or verdict == COMPLETE:
+            plan.pending.append(entry._replace(has_row=True))
+        elif verdict in (OTHER_MODEL, OTHER_FACTS):
+            plan.pending.append(entry._replace(has_row=True))
             conflicts += 1
         else:
-            plan.unchanged += 1
-            plan.unchanged_errors += verdict == "error"
-    if not paths:
+            plan.kept[verdict] += 1
+    plan.pending += retries  # last, or under --limit they could keep new files waiting for ever
+    plan.beyond_correction = sum(verdict == OTHER_FACTS for *_, verdict in stored.values())
+    if not (plan.pending or plan.kept or plan.unreachable):
         raise BatchageError("The archive holds no file. Is it mounted?")
     if conflicts and not settings.overwrite:
         raise BatchageError(
             f"{conflicts:,} rows in {settings.output} were made with another model, or another sex "
-            f"or age from --metadata. {_WAYS_OUT}"
+            f"or age than --metadata gives. {_WAYS_OUT}"
         )
     if metadata:
-        metadata.require_match(paths)
+        metadata.require_match(named + [entry.path for entry in plan.pending])
     return plan
-
-
-def _stored(
-    settings: Settings, model: str, metadata: Metadata | None
-) -> dict[str, tuple[int, int, str]]:
-    """Each path's size and stamp, and what to do if they still hold."""
-    columns = ["file_size", "file_stamp", "status", "reason", "model", "metadata"]
-    rows = current_rows(all_rows(settings.output, columns + ([metadata.key] if metadata else [])))
-    corrected = pl.lit(False)
-    if metadata:
-        found = map(metadata.lookup, rows.select({"path", metadata.key}).iter_rows(named=True))
-        signatures = pl.Series([facts and facts.signature for facts in found], dtype=pl.String)
-        corrected = signatures.is_not_null() & signatures.ne_missing(rows["metadata"])  # type: ignore[assignment]
-    is_error = pl.col("status") == "error"
-    verdict = (
-        pl.when((pl.col("model") != model) | (pl.col("status").eq("ok") & corrected))
-        .then(pl.lit("conflict"))
-        .when(corrected | pl.col("reason").is_in(list(TRANSIENT)) | (is_error & settings.retry))
-        .then(pl.lit("read"))
-        .when(is_error)
-        .then(pl.lit("error"))
-        .otherwise(pl.lit("keep"))
-    )
-    facts = rows.select("file_size", "file_stamp", verdict).iter_rows()
-    return dict(zip(rows["path"].to_list(), facts, strict=True))

@@ -18,6 +18,7 @@ from batchage.batch.manifest import start_manifest
 from batchage.batch.plan import Plan, make_plan, resolve_archives
 from batchage.batch.settings import Settings
 from batchage.batch.stopping import StoppedError, StopRequest
+from batchage.batch.stored import KEEP_ERROR
 from batchage.errors import BatchageError
 from batchage.progress import Progress
 from batchage.results.read import all_rows
@@ -32,12 +33,13 @@ class Outcome:
     counts: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # status, reason
     outside_dates: int = 0
     rows_of_other_models: int = 0
+    sheet: str | None = None  # how the metadata sheet was used
     seconds: float = 0.0
 
     @property
     def unreadable(self) -> int:
         new = sum(count for (status, _), count in self.counts.items() if status == "error")
-        return new + self.plan.unchanged_errors
+        return new + self.plan.kept[KEEP_ERROR] + self.plan.unreachable
 
 
 def run_archive(settings: Settings, say: Callable[[str], None]) -> Outcome:
@@ -65,6 +67,12 @@ def run_archive(settings: Settings, say: Callable[[str], None]) -> Outcome:
                 store.write_manifest(manifest | _closing(outcome, ending))
             models = all_rows(settings.output, ["model"])["model"]
             outcome.rows_of_other_models = int((models != bundle.id).sum())
+            if metadata and not (outcome.plan.held_back or outcome.outside_dates):
+                found = metadata.count_matches(all_rows(store.folder, [metadata.key])[metadata.key])
+                outcome.sheet = (
+                    f"Metadata from columns {', '.join(metadata.headings)}: "
+                    f"{found:,} of {len(metadata.facts):,} listed films found"
+                )
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -82,7 +90,7 @@ def dry_run(settings: Settings) -> Outcome:
 
     roots, bundle, metadata = _inputs(settings)
     outcome = Outcome(make_plan(roots, settings, bundle.id, metadata))
-    _apply_limit(outcome, settings)
+    _apply_limit(outcome, settings, lambda: None)
     with Progress(total=len(outcome.plan.pending), unit="file") as progress:
         for entry in outcome.plan.pending:
             if reading := read_within(entry, settings.study_dates, pixels=False):
@@ -103,7 +111,7 @@ class _Job:
     run_id: str
 
     def score(self, outcome: Outcome, store: Store, stop: StopRequest) -> None:
-        _apply_limit(outcome, self.settings)
+        _apply_limit(outcome, self.settings, stop.check)
         pending = outcome.plan.pending
         if not pending:
             return
@@ -130,7 +138,7 @@ def _inputs(settings: Settings) -> tuple[list[Path], Bundle, Metadata | None]:
     return resolve_archives(settings), load_bundle(settings.model), metadata
 
 
-def _apply_limit(outcome: Outcome, settings: Settings) -> None:
+def _apply_limit(outcome: Outcome, settings: Settings, check_stop: Callable[[], None]) -> None:
     """Files outside the dates get no row, so they must not use up the limit night after night."""
     plan = outcome.plan
     if settings.limit is None:
@@ -141,6 +149,7 @@ def _apply_limit(outcome: Outcome, settings: Settings) -> None:
 
         chosen = []
         for entry in plan.pending:
+            check_stop()
             if len(chosen) == settings.limit:
                 break
             if read_within(entry, settings.study_dates, pixels=False):
@@ -167,5 +176,5 @@ def _closing(outcome: Outcome, ending: str) -> dict[str, Any]:
     statuses: Counter[str] = Counter()
     for (status, _), count in outcome.counts.items():
         statuses[status] += count
-    counts = {**statuses, "unchanged": outcome.plan.unchanged}
+    counts = {**statuses, "unchanged": outcome.plan.kept.total()}
     return {"ended": datetime.now(UTC).isoformat(), "outcome": ending, "counts": counts}

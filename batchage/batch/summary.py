@@ -1,6 +1,7 @@
 """The closing summary: counts only, since paths and ids are patient data."""
 
 from batchage.batch.run import Outcome
+from batchage.batch.stored import KEEP_ERROR, KEEP_OLD_SHEET
 
 _STATUSES = ("ok", "rejected", "skipped", "error")
 
@@ -15,13 +16,18 @@ def summarise(outcome: Outcome, *, dry: bool = False) -> list[str]:
         listed = ", ".join(f"{reason} {n:,}" for reason, n in reasons.items() if reason)
         lines.append(f"  {status:<9}{sum(reasons.values()):>9,}  {listed}".rstrip())
     notes = {
-        "Unchanged since an earlier run": plan.unchanged,
-        "  of which unreadable (--retry reads them again)": plan.unchanged_errors,
+        "Unchanged since an earlier run": plan.kept.total(),
+        "  of which unreadable (--retry reads them again)": plan.kept[KEEP_ERROR],
+        "  of which with a sex or age from an earlier sheet": plan.kept[KEEP_OLD_SHEET],
+        "Out of reach now; their rows are kept": plan.unreachable,
+        "Not corrected by the sheet, since their files have left": plan.beyond_correction,
         "Outside the study dates, or undated": outcome.outside_dates,
         "Left for a later run by --limit": plan.held_back,
         "Rows that an earlier model made (see the model column)": outcome.rows_of_other_models,
     }
     lines += [f"{text}: {count:,}" for text, count in notes.items() if count]
+    if outcome.sheet:
+        lines.append(outcome.sheet)
     if counts["rejected", "unknown_sex"]:
         lines.append("Some hands have no sex. Give it with --metadata FILE and run again.")
     return lines

@@ -21,7 +21,7 @@ def demo(folder: Path) -> None:
     click.echo(
         "The films are composites, each the average of 60 films. They back no accuracy claim."
     )
-    score_and_report(Settings(archives=(export,), output=results))
+    score_and_report(Settings(archives=(export,), output=results, overwrite=True))
 
     click.echo(f"\n{'file':<24}{'status':<10}TW3 bone age (90% interval), or the reason for none")
     for row in load_results(results).sort("path").iter_rows(named=True):

@@ -4,7 +4,16 @@ import polars as pl
 
 from batchage.tables.reader import Table
 
-SEX_COLUMNS = ("sex", "gender", "patient_sex", "patientsex", "male")
+SEX_COLUMNS = (
+    "sex",
+    "gender",
+    "patient_sex",
+    "patientsex",
+    "sex_m_f",
+    "sex_f_m",
+    "gender_m_f",
+    "male",
+)
 
 _SEXES = dict.fromkeys(["f", "female", "girl"], "F") | dict.fromkeys(["m", "male", "boy"], "M")
 _UNKNOWN_SEXES = ("o", "u", "x", "other", "unknown", "?")

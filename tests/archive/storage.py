@@ -132,6 +132,23 @@ _WAYS = {
     "sigmoid": stored(LOGIT, VOILUTFunction="SIGMOID", WindowWidth=1000),
     "signed": stored(SIGNED, **SIGNED_TAGS),
     "signed without extension": stored(SIGNED & 0xFFF, **SIGNED_TAGS),
+    "high bit 15": stored(DEEP << 4, HighBit=15),
+    "high bit 15, unused": stored(DEEP + 1, HighBit=15),
+    "empty VOI table": hand(VOILUTSequence=[Dataset()]),
+    "lossy overshoot": compressed(
+        uid.JPEGExtended12Bit,
+        imagecodecs.jpeg8_encode(1023 - DEEP // 4, 90, bitspersample=12),
+        PhotometricInterpretation="MONOCHROME1",
+        **{"BitsStored": 10, "HighBit": 9, "WindowCenter": 512, "WindowWidth": 1024},
+    ),
+    "signed JPEG lossless": compressed(
+        uid.JPEGLosslessSV1,
+        imagecodecs.jpeg8_encode(
+            np.vstack([DEEP, 0 * DEEP[:1]]) ^ 2048, lossless=True, bitspersample=12
+        ),
+        Rows=len(DEEP) + 1,
+        **SIGNED_TAGS,
+    ),
     "junk bits": stored(DEEP | JUNK),
     "padding": padded(),
     "tall pixels": stored(np.repeat(DEEP, 2, axis=1), PixelSpacing=[0.2, 0.1]),

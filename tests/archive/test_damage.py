@@ -52,7 +52,7 @@ CAUSES = {
     "not_an_image": b"<html>viewer</html>",
     "unsupported_container": b"\x1f\x8b" + bytes(200),
     "constant": stored(np.full_like(DEEP, 7)),
-    "other_modality": hand(Modality="CT", PixelData=b"never read"),
+    "other_modality": hand(Modality="CT", SOPClassUID=uid.CTImageStorage, PixelData=b"never read"),
     "for_processing": hand(PresentationIntentType="FOR PROCESSING"),
     "multi_frame": hand(NumberOfFrames=2),
     "too_small": stored(DEEP[:100, :100]),
@@ -73,6 +73,12 @@ def test_each_cause_is_named(tmp_path, reason):
 def test_a_frame_larger_than_its_header_says_is_not_decoded(tmp_path):
     dataset = compressed(*FRAMES["JPEG 2000"][:2], Rows=200)
     assert "differ in size" in read_file(save(tmp_path / "IM1", dataset)).columns["detail"]
+
+
+def test_a_jpeg_file_closed_early_is_an_error(tmp_path):
+    whole = WAYS["JPEG file"]
+    cut = save(tmp_path / "IM1", whole[: len(whole) * 9 // 10] + b"\xff\xd9")
+    assert read_file(cut).columns["reason"] == "truncated"
 
 
 def test_inflation_is_bounded(tmp_path, monkeypatch):

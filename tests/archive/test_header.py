@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(Invalid value|exceeds the max
         (None, "095D", (3, "patient_age", "month")),
         ("19000101", "009Y", (108, "patient_age", "year")),
         ("20000101", "009Y", (108, "patient_age", "year")),  # an anonymiser's date
+        ("20240101", "003M", (3, "patient_age", "month")),
         ("19700101", None, None),
         ("00000000", "009", None),
         ("20250314", "000Y", None),

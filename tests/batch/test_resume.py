@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -81,6 +82,38 @@ def test_changed_metadata_replaces_ages_only_when_asked(night, tmp_path):
     assert (after["sexless"]["status"], after["stays"]["sex"]) == ("ok", "M")
     assert after["changes"] == before["changes"]
     assert "would read 1 file" in batchage(*command, "--dry-run")
+
+    save(sheet, b"id,sex\nsexless,F\nstays,\n")  # the correction is withdrawn
+    assert "--overwrite" in batchage(*command, "--dry-run", code=1)
+    save(sheet, b"id,sex\nchanges,F\n")  # agrees with the header, and lists the others no more
+    assert "from an earlier sheet: 2" in batchage(*command, "--dry-run")
+    assert "would read 3 files" in batchage(*command, "--dry-run", "--overwrite")
+
+
+def test_a_file_out_of_reach_keeps_its_row(night):
+    archive, results = night
+    before = rows_by_name(results)
+    for name in ("link", "stays"):
+        (archive / name).unlink()
+    (archive / "stays").symlink_to("unmounted")
+    assert "their rows are kept: 1" in batchage("run", archive, "-o", results)
+    assert rows_by_name(results) == before
+
+
+def test_new_and_changed_files_come_before_retries(night):
+    archive, results = night
+    save(archive / "stays", hand("another child", StudyDate="20100101"))
+    options = ["--dry-run", "--limit", 1, "--since", "2025-01-01"]
+    assert re.search("to score +1", batchage("run", archive, "-o", results, *options))
+
+
+def test_a_name_must_be_unique_over_the_nights(night, tmp_path):
+    archive, results = night
+    save(archive / "next/leaves", (archive / "leaves").read_bytes())
+    (archive / "leaves").unlink()
+    sheet = save(tmp_path / "sheet.csv", b"id,sex\nleaves,F\n")
+    output = batchage("run", archive, "-o", results, "--metadata", sheet, code=1)
+    assert "row 2: the name fits files in more than one folder" in output
 
 
 def test_another_model_never_mixes_silently(night, tmp_path):

@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from pydicom.uid import CTImageStorage
 
 from batchage.demo.export import radiograph, to_bytes
 from batchage.hand.anatomy import BONES, REGIONS
@@ -48,7 +49,7 @@ def run(tmp_path_factory):
     save(archive / "wrong-sex.dcm", hand("wrong", PatientSex="M"))
     noise = np.random.default_rng(0).integers(0, 256, (300, 300))
     save(archive / "noise.dcm", radiograph(noise, "noise", "M", 99))
-    save(archive / "ct.dcm", hand("ct", Modality="CT"))
+    save(archive / "ct.dcm", hand("ct", Modality="CT", SOPClassUID=CTImageStorage))
     save(archive / "viewer.exe", b"MZ program")
     save(archive / "half.dcm", to_bytes(hand("half", PatientName=NAME))[:50_000])
     sheet = save(base / "sheet.csv", b"File;Sex;Age (years)\nlisted.png;f;9,26\nwrong-sex;F;\n")

@@ -18,6 +18,8 @@ def sheet(tmp_path, text):
         "id,male,age\n007,False,9.5\n",
         "path,sex,age\nexport\\a\\007.png,F,9.5\nb/007.png,M,3\n",
         "accession_number,sex,age\n0042,F,9.5\n",
+        "ID,Accession Number,Sex (M/F),PatientAge\n1,42,F,9.5\n007,43,M,3\n",
+        "id,sex,age,age_months\n007,F,9,114\n",
     ],
 )
 def test_spellings(tmp_path, text):
@@ -36,7 +38,8 @@ def test_a_bone_age_is_not_taken_for_an_age(tmp_path):
     [
         ("id,sex\n1,1\n", "row 2: sex holds '1'"),
         ("id,age\n1,114\n", "years or in months"),
-        ("id,sex\n1,F\n1,M\n", "row 3: '1' is listed earlier"),
+        ("id,sex\n1,F\n1,M\n", "rows 2 and 3: one film"),
+        ("id,age,age_months\n1,9,6\n", "keep one age column"),
         ("name,sex\n1,F\n", "names each film"),
         ("id,height\n1,120\n", "needs a column sex"),
         ("id,sex\n,F\n", "row 2: a sex or age, but no id"),
@@ -50,7 +53,7 @@ def test_faults_are_named(tmp_path, text, message):
 
 @pytest.mark.parametrize(
     ("paths", "message"),
-    [(["/a/1.png", "/b/1.png"], "more than one folder"), (["/11.png"], "no file")],
+    [(["/a/1.png", "/b/1.png"], "more than one folder"), (["/11.png"], "has no effect")],
 )
 def test_names_must_fit_one_film(tmp_path, paths, message):
     with pytest.raises(BatchageError, match=message):
