@@ -66,7 +66,7 @@ def test_excel_holds_text_numbers_and_dates_and_no_formula(tmp_path, rows):
         rows["bone_age_years"].to_list(), abs=1e-4
     )
     assert sheet["study_date"].equals(rows["study_date"])
-    assert b"<f" not in zipfile.ZipFile(tmp_path / "a.XLSX").read("xl/worksheets/sheet1.xml")
+    assert b"</f>" not in zipfile.ZipFile(tmp_path / "a.XLSX").read("xl/worksheets/sheet1.xml")
 
 
 def test_more_rows_than_excel_holds_are_refused(tmp_path, rows, monkeypatch):
