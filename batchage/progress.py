@@ -37,5 +37,5 @@ class Progress:
     def _print_line(self) -> None:
         self._last_line = time.monotonic()
         rate = (self._done - self._initial) / max(self._last_line - self._started, 1e-3)
-        left = tqdm.format_interval(max(self._total - self._done, 0) / rate)
+        left = tqdm.format_interval(max(self._total - self._done, 0) / rate) if rate else "?"
         self.say(f"{self._done:,} of {self._total:,} {self._unit}s, {rate:.1f}/s, {left} left")

@@ -16,12 +16,13 @@ from batchage.backends.bundle import NETWORKS, load_bundle
 from batchage.training.export import to_onnx
 
 
-def onnx_runtime(bundle, network):
-    """From a float32 graph, since ONNX Runtime has few fp16 kernels on the CPU."""
+def onnx_runtime(bundle, network, *, half):
     module, inputs = torch_engine.load_network(bundle, network), bundle.reference(network)[0]
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    graph = to_onnx(module, network, inputs, half=False).SerializeToString()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    graph = bundle.graph(network).read_bytes()
+    if not half:
+        graph = to_onnx(module, network, inputs, half=False).SerializeToString()
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     return lambda *arrays: session.run(None, dict(zip(NETWORKS[network][0], arrays, strict=True)))
 
@@ -44,9 +45,10 @@ if __name__ == "__main__":
     for network in NETWORKS:
         engines = {
             "OpenVINO": cpu_engine.load(bundle, network, False),
-            "ONNX Runtime": onnx_runtime(bundle, network),
+            "ONNX Runtime": onnx_runtime(bundle, network, half=True),
+            "ONNX Runtime, float32 graph": onnx_runtime(bundle, network, half=False),
             "torch": torch_engine.load(bundle, network, False),
         }
         times = {name: milliseconds(e, bundle.reference(network)[0]) for name, e in engines.items()}
         for name, taken in times.items():
-            print(f"{network:10} {name:13} {taken:5.1f} ms  {times['torch'] / taken:.1f}x torch")
+            print(f"{network:10} {name:28} {taken:5.1f} ms  {times['torch'] / taken:.1f}x torch")

@@ -4,6 +4,7 @@ Each syntax has one decoder, so results do not depend on which pydicom plugins a
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -35,7 +36,8 @@ def decode(dataset: Dataset) -> Array:
         if len(dataset.PixelData) * 8 < dataset.Rows * dataset.Columns * dataset.BitsAllocated:
             raise NotScored("truncated", "The file ends before its pixels are complete.")
         _require_no_surplus(dataset)
-        pixels = get_decoder(syntax).as_array(dataset, index=0, correct_unused_bits=False)[0]
+        options: dict[str, Any] = {"index": 0, "correct_unused_bits": False}
+        pixels = get_decoder(syntax).as_array(dataset, **options)[0]
     elif syntax == uid.RLELossless:
         pixels = get_decoder(syntax).as_array(dataset, index=0, decoding_plugin="pydicom")[0]
     else:

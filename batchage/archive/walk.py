@@ -82,8 +82,8 @@ def _is_zip(entry: Entry) -> bool:
 def _zip(entry: Entry, modified: int, opened: Opened, seen: Counter[str]) -> Iterator[Entry]:
     try:
         members = _list_zip(entry, modified, len(seen))
-    except NotScored as fault:
-        yield entry._replace(fault=fault)
+    except NotScored as unlisted:
+        yield entry._replace(fault=unlisted)
         return
     opened(entry.path)
     for position, info in members:

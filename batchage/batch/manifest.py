@@ -4,6 +4,7 @@ import platform
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from batchage import __version__
@@ -18,7 +19,9 @@ _LIBRARIES = (
 )  # fmt: skip
 
 
-def start_manifest(settings: Settings, bundle: Bundle, backend: Backend) -> dict[str, Any]:
+def start_manifest(
+    settings: Settings, roots: list[Path], bundle: Bundle, backend: Backend
+) -> dict[str, Any]:
     now = datetime.now(UTC)
     versions = {"batchage": __version__, "python": platform.python_version()}
     for library in _LIBRARIES:
@@ -35,5 +38,6 @@ def start_manifest(settings: Settings, bundle: Bundle, backend: Backend) -> dict
         "platform": platform.platform(),
         "model": {"id": bundle.id, **{key: bundle.manifest[key] for key in described}},
         "backend": {"name": backend.label, "why": backend.why},
+        "archives": roots,
         "settings": asdict(settings),
     }

@@ -51,7 +51,7 @@ def run_archive(settings: Settings, say: Callable[[str], None]) -> Outcome:
     try:
         with StopRequest() as stop, store:
             outcome = Outcome(make_plan(roots, settings, bundle.id, metadata, stop.check))
-            manifest = start_manifest(settings, bundle, backend) | {"archives": roots}
+            manifest = start_manifest(settings, roots, bundle, backend)
             store.write_manifest(manifest)
             ending = "failed"
             try:

@@ -33,10 +33,10 @@ def stored_verdicts(
         sheet = pl.lit(pl.Series(verdicts, dtype=pl.String))  # type: ignore[assignment]
     is_error = pl.col("status") == "error"
     verdict = (
-        pl.when(pl.col("model") != model)
-        .then(pl.lit(OTHER_MODEL))
-        .when(pl.col("reason").is_in(list(TRANSIENT)) | (is_error & settings.retry))
+        pl.when(pl.col("reason").is_in(list(TRANSIENT)) | (is_error & settings.retry))
         .then(pl.lit(RETRY))
+        .when(pl.col("model") != model)
+        .then(pl.lit(OTHER_MODEL))
         .when(is_error)
         .then(pl.lit(KEEP_ERROR))
         .otherwise(sheet.fill_null(KEEP))

@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from batchage.batch.settings import Settings
+from batchage.cli.audit import audit_and_report
 from batchage.cli.run import score_and_report
 from batchage.terminal import printable
 
@@ -12,6 +13,7 @@ from batchage.terminal import printable
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="batchage-demo")
 def demo(folder: Path) -> None:
     """Write a small DICOM export to FOLDER/export, and score it into FOLDER/results."""
+    from batchage.audit.settings import Settings as AuditSettings
     from batchage.demo.export import write_export, write_labels
     from batchage.results.read import load_results
 
@@ -32,6 +34,12 @@ def demo(folder: Path) -> None:
             )
         click.echo(printable(f"{Path(row['path']).name:<24}{row['status']:<10}{found}"))
 
-    evaluate = ["evaluate", results, "--labels", labels, "-o", folder / "evaluation"]
+    click.echo()
+    audit_and_report(AuditSettings(results=results, output=folder / "audit"))
+
     click.echo("\nNext:\n  batchage run /your/archive")
-    click.echo(printable(f"  batchage {shlex.join(map(str, evaluate))}"))
+    for command in (
+        ["show", results, "composite-F-106m.dcm", "-o", folder / "film.png"],
+        ["evaluate", results, "--labels", labels, "-o", folder / "evaluation"],
+    ):
+        click.echo(printable(f"  batchage {shlex.join(map(str, command))}"))

@@ -1,7 +1,7 @@
 """Find one hand's ten landmarks: a rough look at the film, then at the aligned hand."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -18,26 +18,33 @@ KeypointModel = Callable[[Array], Sequence[Array]]
 _QUARTER_TURNS = [turn(quarter * np.pi / 2) for quarter in range(4)]
 _PARTS = [shift(x, y) @ stretch(0.62, 0.62) for x in (-0.19, 0, 0.19) for y in (-0.19, 0, 0.19)]
 
-# Views of the film, tried a round at a time until a hand is plain to see. The network knows
-# hands within 55 degrees of upright; the parts find a small hand, or one of two.
+# Views of the film, tried a round at a time until a hand is plain to see, each with the mean
+# confidence that an earlier view must have reached. The network knows hands within 55 degrees
+# of upright; the parts find a small hand, or one of two.
 _ROUNDS = [
-    _QUARTER_TURNS[:1],
-    _QUARTER_TURNS[1:],
-    [part @ quarter for part in _PARTS for quarter in _QUARTER_TURNS],
+    (_QUARTER_TURNS[:1], 0.0),
+    (_QUARTER_TURNS[1:], 0.0),
+    ([part @ quarter for part in _PARTS for quarter in _QUARTER_TURNS], 0.1),
 ]
-_CLOSE_LOOKS = 2
+# Close-ups whose pixels fall differently on the hand, so that their errors partly cancel.
+_FINAL_VIEWS = [
+    CLOSE_UP @ shift(1 / 64, 1 / 64) @ stretch(0.95, 0.95),
+    CLOSE_UP @ turn(0.1) @ stretch(0.95, 0.93),
+]
+_SAME_POINT = 0.04  # hand lengths
 _CANDIDATES_A_ROUND = 2
 _WORTH_A_CLOSE_LOOK = 0.15  # mean confidence
-_PLAIN_TO_SEE = 0.55
+_PLAIN_TO_SEE = 0.6
 _ANOTHER_HAND = 0.35
-_ROOM_FOR_TWO = 0.36  # the share of the film that the first hand takes
+_HINT_OF_ANOTHER = 0.12  # mean height of the second peaks
+_ROOM_FOR_TWO = 0.3  # the share of the film that the first hand takes
 
 
 @dataclass(frozen=True)
 class Landmarks:
     points: Array  # (10, 2) in the film's pixels
     confidence: Array  # (10,) peak heights
-    runner_up: Array  # (10,) heights of the second peaks
+    runner_up: float  # the mean height of the second peaks in the rough view
 
     @property
     def pose(self) -> Array:
@@ -59,31 +66,29 @@ class Locator:
     def locate(self, films: Sequence[Film]) -> list[Landmarks | None]:
         """The best hand on each film, if anything there resembles one."""
         best: list[Landmarks | None] = [None] * len(films)
-        for views in _ROUNDS:
-            pending = [i for i, hand in enumerate(best) if not hand or hand.quality < _PLAIN_TO_SEE]
+        quality, hint, runner_up = np.zeros((3, len(films)))
+        for views, needed in _ROUNDS:
+            pending = np.flatnonzero((quality < _PLAIN_TO_SEE) & (hint >= needed)).tolist()
             rough = self.look([(films[i], _framed(films[i]) @ v) for i in pending for v in views])
-            candidates = [
-                (index, hand)
-                for n, index in enumerate(pending)
-                for hand in _most_promising(rough[n * len(views) : (n + 1) * len(views)])
-            ]
-            for _ in range(_CLOSE_LOOKS):
-                close = self.look([(films[i], hand.pose @ CLOSE_UP) for i, hand in candidates])
-                pairs = zip(candidates, close, strict=True)
-                candidates = [(index, hand) for (index, _), hand in pairs if hand.quality > 0]
-            for index, hand in candidates:
-                rival = best[index]
-                if rival is None or hand.quality > rival.quality:
-                    best[index] = hand
+            candidates = []
+            for n, index in enumerate(pending):
+                seen = rough[n * len(views) : (n + 1) * len(views)]
+                hint[index] = max(hint[index], *(hand.confidence.mean() for hand in seen))
+                runner_up[index] = max(runner_up[index], *(hand.runner_up for hand in seen))
+                candidates += [(index, hand) for hand in _most_promising(seen)]
+            for index, hand in self._refine(films, candidates):
+                if (found := hand.quality) > quality[index]:
+                    best[index], quality[index] = replace(hand, runner_up=runner_up[index]), found
         return best
 
     def sees_another_hand(self, film: Film, hand: Landmarks) -> bool:
-        """Paint this hand out and search again, if the film has room for a second one."""
+        """Paint this hand out and search again, if there is a hint of a second or room for one."""
         outline = apply(hand.pose @ CLOSE_UP, 0.8 * UNIT_CORNERS).astype(np.int32)
-        if cv2.contourArea(outline) > _ROOM_FOR_TWO * film.size:
+        no_room = cv2.contourArea(outline) > _ROOM_FOR_TWO * film.size
+        if no_room and hand.runner_up < _HINT_OF_ANOTHER:
             return False
         rest = cv2.fillConvexPoly(film.copy(), outline, int(np.median(film[::8, ::8])))
-        other = self.locate([rest])[0]
+        other = self.locate([np.asarray(rest)])[0]
         return other is not None and other.quality > _ANOTHER_HAND
 
     def look(self, requests: Sequence[tuple[Film, Array]]) -> list[Landmarks]:
@@ -95,8 +100,26 @@ class Locator:
         found = []
         for (_, window), heatmap, offset in zip(requests, heatmaps, offsets, strict=True):
             points, confidence = find_peaks(heatmap, offset, count=2)
-            found.append(Landmarks(apply(window, points[0]), confidence[0], confidence[1]))
+            found.append(Landmarks(apply(window, points[0]), confidence[0], confidence[1].mean()))
         return found
+
+    def _refine(
+        self, films: Sequence[Film], rough: list[tuple[int, Landmarks]]
+    ) -> list[tuple[int, Landmarks]]:
+        close = self.look([(films[index], hand.pose @ CLOSE_UP) for index, hand in rough])
+        kept = [(index, h) for (index, _), h in zip(rough, close, strict=True) if h.quality > 0]
+        final = iter(self.look([(films[i], h.pose @ v) for i, h in kept for v in _FINAL_VIEWS]))
+        return [(i, _combine([hand, *(next(final) for _ in _FINAL_VIEWS)])) for i, hand in kept]
+
+
+def _combine(looks: list[Landmarks]) -> Landmarks:
+    """The mean of each point's looks; where one of them strays, their median."""
+    points = np.stack([look.points for look in looks])
+    median = np.median(points, axis=0)
+    limit = _SAME_POINT * geometry.magnification(looks[0].pose)
+    agree = (np.linalg.norm(points - median, axis=2) < limit).all(axis=0)
+    confidence = np.mean([look.confidence for look in looks], axis=0)
+    return Landmarks(np.where(agree[:, None], points.mean(axis=0), median), confidence, 0.0)
 
 
 def _framed(film: Film) -> Array:

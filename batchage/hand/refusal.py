@@ -17,19 +17,20 @@ from batchage.reasons import NotScored
 class Limits:
     """Chosen on the validation films and non-hands."""
 
-    mean_confidence: float = 0.45
-    point_confidence: float = 0.15
+    mean_confidence: float = 0.6
+    point_confidence: float = 0.55
     shape_error: float = 0.07  # hand lengths
-    distortion: float = 2.0
+    distortion: float = 2.2
     hand_pixels: float = 70
-    flat_share: float = 0.5
+    flat_share: float = 0.4
     bone_spread: float = 2.0  # years
     gp_gap: float = 2.0  # years
 
 
-def require_whole_hand(film: Film, hand: Landmarks | None, limits: Limits) -> Landmarks:
+def require_whole_hand(hand: Landmarks | None, limits: Limits) -> Landmarks:
     no_hand = NotScored("no_hand", "No flat, frontal view of a hand was found.")
-    if hand is None or np.median(hand.confidence) < limits.mean_confidence:
+    # Four sure points make a hand, however much of it is missing.
+    if hand is None or np.sort(hand.confidence)[-4] < limits.mean_confidence:
         raise no_hand
     missing = np.array(REGIONS)[hand.confidence < limits.point_confidence]
     if len(missing):

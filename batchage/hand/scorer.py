@@ -84,7 +84,7 @@ class Scorer:
         cropper, limits = self._method.cropper, self._method.limits
         if assessment.hand:
             assessment.windows = cropper.windows(assessment.hand.points)
-        hand = refusal.require_whole_hand(film, assessment.hand, limits)
+        hand = refusal.require_whole_hand(assessment.hand, limits)
         refusal.require_regions_in_frame(film, assessment.windows)
         small, points = cropper.to_working_resolution(film, hand.points)
         wrist, digits = cropper.cut(small, cropper.windows(points))

@@ -15,7 +15,8 @@ def reference_inputs(hands: list[LocatedHand], recipe: Recipe) -> dict[str, list
     """Two samples for each network: from the younger hands, as a girl, and the older, as a boy."""
     by_age = sorted(hands, key=lambda hand: hand.bone_age_years)
     starts = [len(hands) // 5, len(hands) * 3 // 5] if len(hands) > 200 else [0, 0]
-    views, wrists, digits = [], [], []
+    views: list[Array] = []
+    wrists, digits = [], []
     for start in starts:
         group = by_age[start : start + _FILMS_IN_AN_AVERAGE]
         window = CLOSE_UP @ geometry.turn(0.3 * len(views))  # so that the samples' peaks differ

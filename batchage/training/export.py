@@ -42,7 +42,7 @@ def write_bundle(
     description: dict[str, Any],
 ) -> None:
     """`examples` become the reference inputs, so they must be averages and no one's film."""
-    reference = {}
+    reference: dict[str, Array] = {}
     for name, trained in networks.items():
         network = copy.deepcopy(trained).cpu().eval()
         inputs = [array.astype(np.float16).astype(np.float32) for array in examples[name]]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from batchage.arrays import Array, Film
 from batchage.hand.locate import Landmarks, Locator
+from batchage.metrics.keypoints import relative_errors
 from batchage.progress import Progress
 from batchage.training.dataset import LabelledFilm, read_film, read_film_and_points
 from batchage.training.keypoint_network import KeypointNetwork, heatmap_loss, offset_loss
@@ -52,7 +53,7 @@ def train_keypoints(
     def report() -> str:
         hands = _locator(network, recipe).locate([marked.film for marked in validation])
         pairs = zip(hands, validation, strict=True)
-        errors = [relative_errors(hand.points, marked.points) for hand, marked in pairs if hand]
+        errors = [relative_errors(h.points[None], m.points[None]) for h, m in pairs if h]
         found = f"{len(errors)} of {len(validation)} val hands found"
         return f"{found}, mean error {np.nanmean(errors):.2%} of S" if errors else found
 
@@ -67,12 +68,6 @@ def train_keypoints(
         report_every=500,
     )
     return network
-
-
-def relative_errors(found: Array, marked: Array) -> Array:
-    """Each point's error as a share of S, the size of the marked points' extent (Eq. 13)."""
-    extent = np.nanmax(marked, axis=0) - np.nanmin(marked, axis=0)
-    return np.linalg.norm(found - marked, axis=1) / np.sqrt(extent.prod())
 
 
 def mark(network: KeypointNetwork, recipe: Recipe, films: Sequence[Film]) -> list[Landmarks | None]:

@@ -1,0 +1,23 @@
+import re
+import shlex
+
+from tests.support import batchage, rows_by_name
+
+
+def test_the_demo_and_the_commands_that_it_suggests(tmp_path):
+    output = batchage("demo", cwd=tmp_path)
+    rows = rows_by_name(tmp_path / "batchage-demo/results")
+    assert sum(row["status"] == "ok" for row in rows.values()) == 6
+    assert rows["fingers-cut-off.dcm"]["status"] == "rejected"
+    assert "composites" in output and "audit/index.html" in output
+    for command in re.findall(r"^  batchage ((?:show|evaluate) .*)", output, re.MULTILINE):
+        batchage(*shlex.split(command), cwd=tmp_path)
+    for name in ("film.png", "evaluation/metrics.csv", "audit/index.html"):
+        assert (tmp_path / "batchage-demo" / name).stat().st_size > 1000
+    assert "Unchanged since an earlier run: 9" in batchage("demo", cwd=tmp_path)
+
+
+def test_the_demo_leaves_a_real_export_alone(tmp_path):
+    (tmp_path / "export").mkdir()
+    (tmp_path / "export/IM1").write_text("a film")
+    assert "holds other files" in batchage("demo", tmp_path, code=1)
