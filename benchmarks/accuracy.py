@@ -13,7 +13,9 @@ import cv2
 import numpy as np
 import polars as pl
 
-from benchmarks.film_changes import HARMFUL, HARMLESS
+from batchage.demo.export import to_bytes
+from batchage.hand.anatomy import BONES
+from benchmarks.film_changes import HARMFUL, HARMLESS, STORED
 
 CHANGED_FILMS = 150
 PARITY_FILMS = 200
@@ -51,12 +53,16 @@ def compare(name, rows, originals):
 def changed_films(data, work, hands):
     rng, sheet = np.random.default_rng(0), ["path,sex"]
     chosen = hands.filter(status="ok").sort("id").sample(CHANGED_FILMS, seed=0)
-    for name, change in (HARMLESS | HARMFUL).items():
+    for name, change in (HARMLESS | HARMFUL | STORED).items():
         (work / "changed" / name).mkdir(parents=True)
         for film_id, sex, rois in chosen.select("id", "sex", "rois").iter_rows():
             film = cv2.imread(str(data / f"rsna/images/{film_id}.webp"), cv2.IMREAD_GRAYSCALE)
             points = np.array([(roi["x"], roi["y"]) for roi in rois])
-            cv2.imwrite(str(work / "changed" / name / f"{film_id}.png"), change(film, points, rng))
+            path = work / "changed" / name / film_id
+            if name in STORED:
+                path.with_suffix(".dcm").write_bytes(to_bytes(change(film)))
+            else:
+                cv2.imwrite(f"{path}.png", change(film, points, rng))
             sheet.append(f"{name}/{film_id},{sex}")
     (work / "changed.csv").write_text("\n".join(sheet))
     return score(work / "changed", work / "changed.csv")
@@ -69,6 +75,26 @@ def non_hands(data, work, split):
         link(work / "non-hands" / part, [data / "non-hands" / file for file in files["file"]])
     index.select("file", sex=pl.lit("M")).write_csv(work / "non-hands.csv")
     return score(work / "non-hands", work / "non-hands.csv")
+
+
+def check_trends(hands, sheet):
+    labels = pl.read_csv(sheet).select(pl.col("id").cast(str), age=pl.col("bone_age_months") / 12)
+    top = pl.when(sex="F").then(15.0).otherwise(16.5)
+    rows = (
+        hands.filter(status="ok")
+        .join(labels, on="id")
+        .with_columns(
+            error=(pl.col("bone_age_years") - pl.col("age").clip(2, top)).abs(),
+            width=pl.col("bone_age_high") - pl.col("bone_age_low"),
+        )
+    )
+    thirds = np.array_split(rows.sort("width")["error"].to_numpy(), 3)
+    print("MAE by the interval's width, in thirds:", *(f"{third.mean():.2f}" for third in thirds))
+    stages = [f"stage_value_{bone}" for bone in BONES]
+    for (sex,), group in rows.group_by("sex"):
+        means = group.group_by(band=pl.col("age") // 2).agg(pl.col(stages).mean()).sort("band")
+        rising = (np.diff(means.select(stages).to_numpy(), axis=0) > 0).all(axis=0).sum()
+        print(f"{sex}: the mean stage rises over all two-year bands for {rising} of 13 bones")
 
 
 def main(data, work, split="test"):
@@ -87,8 +113,9 @@ def main(data, work, split="test"):
     small = score(link(work / "copies", [images / f"{f.stem}.webp" for f in full_size]), sheet)
     torch = score(link(work / "torch", films[:PARITY_FILMS]), sheet, "--backend", "torch")
 
-    for name in HARMLESS | HARMFUL:
+    for name in HARMLESS | HARMFUL | STORED:
         compare(name, changed.filter(group=name), hands)
+    check_trends(hands, sheet)
     compare("full size against 299 px", large, small)
     compare("torch against cpu", torch, hands)
     for (oblique,), rows in others.group_by(pl.col("group") == "hand_oblique"):

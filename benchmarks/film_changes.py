@@ -1,7 +1,12 @@
 """Changes to a film: those that must not move its age, and those that must cost it its age."""
 
 import cv2
+import imagecodecs
 import numpy as np
+from pydicom.encaps import encapsulate
+from pydicom.uid import JPEGExtended12Bit
+
+from batchage.demo.export import radiograph
 
 
 def turned(film, points, rng):
@@ -55,3 +60,32 @@ HARMLESS = {
     "two hands": lambda film, points, rng: np.hstack([film, film[:, ::-1]]),
 }
 HARMFUL = {"cut by the edge": cut_by_the_edge, "cut by a collimator": cut_by_a_collimator}
+
+
+def _dicom(pixels, **tags):
+    dataset = radiograph(pixels, "film", "F", 120)
+    dataset.update(tags)
+    return dataset
+
+
+def _inverted_without_a_window(film):
+    dataset = _dicom(255 - film, PhotometricInterpretation="MONOCHROME1")
+    del dataset.WindowCenter, dataset.WindowWidth
+    return dataset
+
+
+def _lossy(film):
+    frame = imagecodecs.jpeg8_encode(film.astype(np.uint16) * 16, 90, bitspersample=12)
+    dataset = _dicom(film, PixelData=encapsulate([bytes(frame)]))
+    dataset["PixelData"].VR = "OB"
+    dataset.file_meta.TransferSyntaxUID = JPEGExtended12Bit
+    return dataset
+
+
+# The ways of storing a film that change what the networks see; lossless ones do not.
+STORED = {
+    "12-bit window": _dicom,
+    "MONOCHROME1 no window": _inverted_without_a_window,
+    "lossy 12-bit JPEG": _lossy,
+    "non-square pixels": lambda film: _dicom(film.repeat(2, axis=0), PixelSpacing=[0.1, 0.2]),
+}

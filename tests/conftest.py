@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 from batchage.backends import cuda
 from batchage.backends.bundle import load_bundle
 from batchage.backends.select import choose_backend, load_scorer
+
+os.environ["OMP_NUM_THREADS"] = "1"  # test files run side by side, and torch would spin
 
 
 def pytest_runtest_setup(item):

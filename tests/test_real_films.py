@@ -1,0 +1,61 @@
+"""The shipped model on public validation films. The model card has the figures for `test`."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from batchage.hand.tw3 import TW3
+from benchmarks.film_changes import HARMFUL, HARMLESS
+from tests.support import read_file
+
+
+@pytest.fixture(scope="module")
+def hands(data, scorer):
+    labels = pl.read_csv(data / "rsna/labels.csv").filter(split="val").gather_every(4)
+    films = [read_file(data / f"rsna/images/{n}.webp").film for n in labels["id"]]
+    found = scorer.assess(films, labels["sex"].to_list())
+    rows = zip(films, labels["sex"], labels["bone_age_months"] / 12, found, strict=True)
+    scored = [row for row in rows if row[3].maturity]
+    assert len(scored) >= 0.98 * len(films)
+    return scored
+
+
+def changed(scorer, hands, change):
+    rng = np.random.default_rng(0)
+    films = [np.ascontiguousarray(change(film, a.hand.points, rng)) for film, _, _, a in hands]
+    return scorer.assess(films, [sex for _, sex, _, _ in hands])
+
+
+def test_ages_and_intervals(hands):
+    reference = np.array([np.clip(age, 2, TW3[sex].ages[-1]) for _, sex, age, _ in hands])
+    assert np.abs([a.maturity.bone_age for *_, a in hands] - reference).mean() < 0.58
+    low, high = np.array([a.interval for *_, a in hands]).T
+    assert 0.83 < np.mean((low <= reference) & (reference <= high)) < 0.97
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_harmless_changes_keep_the_age(scorer, hands, name):
+    some = hands[::14]
+    pairs = zip(changed(scorer, some, HARMLESS[name]), some, strict=True)
+    assert np.mean([abs(a.maturity.bone_age - b.maturity.bone_age) for a, (*_, b) in pairs]) < 0.15
+
+
+@pytest.mark.parametrize("name", HARMFUL)
+def test_cut_off_hands_get_no_age(scorer, hands, name):
+    assert sum(bool(a.maturity) for a in changed(scorer, hands[::4], HARMFUL[name])) <= 1
+
+
+def test_other_body_parts_get_no_age(data, scorer):
+    index = pl.read_csv(data / "non-hands/index.csv").filter(split="val")
+    films = [read_file(data / "non-hands" / name).film for name in index["file"]]
+    assert {a.refusal.reason for a in scorer.assess(films, ["M"] * len(films))} == {"no_hand"}
+
+
+def test_full_size_films_agree_with_their_small_copies(data, scorer):
+    sexes = dict(pl.read_csv(data / "rsna/labels.csv").select("id", "sex").rows())
+    differences = []
+    for path in (data / "rsna/full-size").iterdir():
+        films = [read_file(path).film, read_file(data / f"rsna/images/{path.stem}.webp").film]
+        large, small = scorer.assess(films, [sexes[int(path.stem)]] * 2)
+        differences.append(abs(large.maturity.bone_age - small.maturity.bone_age))
+    assert np.mean(differences) < 0.25
