@@ -92,7 +92,11 @@ def check_trends(hands, sheet):
     print("MAE by the interval's width, in thirds:", *(f"{third.mean():.2f}" for third in thirds))
     stages = [f"stage_value_{bone}" for bone in BONES]
     for (sex,), group in rows.group_by("sex"):
-        means = group.group_by(band=pl.col("age") // 2).agg(pl.col(stages).mean()).sort("band")
+        means = (
+            group.group_by(band=pl.col("age").clip(2, top - 0.1) // 2)
+            .agg(pl.col(stages).mean())
+            .sort("band")
+        )
         rising = (np.diff(means.select(stages).to_numpy(), axis=0) > 0).all(axis=0).sum()
         print(f"{sex}: the mean stage rises over all two-year bands for {rising} of 13 bones")
 

@@ -23,7 +23,7 @@ class Limits:
     distortion: float = 2.2
     hand_pixels: float = 70
     flat_share: float = 0.4
-    bone_spread: float = 2.0  # years
+    bone_spread: float = 3.0  # years
     gp_gap: float = 2.0  # years
 
 

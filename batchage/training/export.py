@@ -45,6 +45,8 @@ def write_bundle(
     reference: dict[str, Array] = {}
     for name, trained in networks.items():
         network = copy.deepcopy(trained).cpu().eval()
+        for matrix in (p for p in network.parameters() if p.ndim > 1):
+            matrix.data = matrix.data.half().float()  # as stored, so that back ends start alike
         inputs = [array.astype(np.float16).astype(np.float32) for array in examples[name]]
         save_weights(network, folder / f"{name}.safetensors")
         write_file(folder / f"{name}.onnx", to_onnx(network, name, inputs).SerializeToString())
