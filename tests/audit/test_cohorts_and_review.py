@@ -24,7 +24,7 @@ def ordinary(n=1, *, night=0, **columns):
     like = films(np.random.default_rng(0), n, night=night, rejected=0)
     usual = {
         "sex": "M", "age_years": 10.0, "bone_age_years": 10.0, "gp_age_years": 10.0,
-        "confidence": 0.75, "flags": pl.lit([], pl.List(pl.String)),
+        "confidence": 0.84, "flags": pl.lit([], pl.List(pl.String)),
     }  # fmt: skip
     given = {
         k: v if isinstance(v, pl.Expr | pl.Series) else pl.lit(v)
