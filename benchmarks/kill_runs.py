@@ -92,14 +92,15 @@ def trial(archive: Path, results: Path, victim: str, delay: float) -> bool:
     return bool(targets)
 
 
-def check(base: Path, trials: int, seed: int = 0) -> None:
+def check(base: Path, trials: int, seed: int = 0, latest: float = 1.0) -> None:
+    """`latest` is the share of a run within which the kills fall."""
     rng = random.Random(seed)
     write_archive(base / "export")
     run = start(base / "export", base / "clean")
     wait_for_work(run)
     began = time.monotonic()
     finish(run)
-    seconds, done = time.monotonic() - began, 0
+    seconds, done = latest * (time.monotonic() - began), 0
     while done < trials:
         victim, delay = VICTIMS[done % len(VICTIMS)], rng.uniform(0, seconds)
         if trial(base / "export", base / "killed", victim, delay):

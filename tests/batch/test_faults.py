@@ -29,7 +29,7 @@ batchage.archive.limits.MAX_SECONDS_A_FILE = 2
 
 
 def test_killed_runs_finish_as_clean_ones(tmp_path):
-    kill_runs.check(tmp_path, trials=3)
+    kill_runs.check(tmp_path, trials=3, latest=0.5)
 
 
 def test_a_crash_or_hang_costs_one_row(tmp_path):
@@ -75,7 +75,8 @@ def test_a_failing_write_gives_a_clear_error_and_a_readable_store(tmp_path):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
-    assert "The disk is full" in batchage(*command, code=1, preexec_fn=no_room)
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # or the limit would cut cached code short
+    assert "The disk is full" in batchage(*command, code=1, preexec_fn=no_room, env=env)
     assert rows_by_name(tmp_path / "results") == before
 
 
