@@ -4,7 +4,7 @@ import faulthandler
 import resource
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batchage.archive.entry import Entry
 from batchage.archive.limits import MAX_SECONDS_A_FILE
@@ -13,15 +13,13 @@ from batchage.backends.bundle import load_bundle
 from batchage.backends.select import Backend, load_scorer
 from batchage.errors import BatchageError
 from batchage.hand.geometry import between_sizes
+from batchage.hand.scorer import Scorer
 from batchage.reasons import NotScored
 from batchage.results.rows import Row, assessment_columns
 
-if TYPE_CHECKING:
-    from batchage.hand.scorer import Scorer
-
 
 def read_files(
-    entries: list[Entry], study_dates: tuple[date, date] | None, seconds: float = MAX_SECONDS_A_FILE
+    entries: list[Entry], study_dates: tuple[date, date] | None
 ) -> tuple[list[Row], list[Film]]:
     """Rows, and a film for each row that has no status yet."""
     from batchage.archive.reader import read_within  # only readers need the codecs
@@ -31,7 +29,7 @@ def read_files(
     try:
         for entry in entries:
             # This watchdog is a C thread, so it ends the process even when a codec hangs.
-            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+            faulthandler.dump_traceback_later(MAX_SECONDS_A_FILE, exit=True, file=2)
             if reading := read_within(entry, study_dates, pixels=True):
                 readings.append(reading)
     finally:

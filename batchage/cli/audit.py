@@ -6,13 +6,11 @@ from typing import Any
 import click
 
 from batchage.audit.settings import ALERT_EXIT_CODE, Settings
+from batchage.cli.options import EXISTING_FILE, EXISTING_FOLDER
 from batchage.evaluation.settings import parse_columns
 from batchage.terminal import printable
 
-results_argument = click.argument(
-    "results", type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+results_argument = click.argument("results", type=EXISTING_FOLDER)
 
 
 def period_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -30,7 +28,9 @@ def period_options(command: Callable[..., None]) -> Callable[..., None]:
         show_default=True,
         help="The date that --since refers to.",
     )
-    limits = click.option("--limits", type=_FILE, help="A TOML file of alert and review limits.")
+    limits = click.option(
+        "--limits", type=EXISTING_FILE, help="A TOML file of alert and review limits."
+    )
     return since(by(limits(command)))
 
 
@@ -45,7 +45,9 @@ def period_options(command: Callable[..., None]) -> Callable[..., None]:
     help="The folder for index.html, audit.json and review.csv.",
 )
 @period_options
-@click.option("--labels", type=_FILE, help="Readings, as for `evaluate`; adds accuracy by cohort.")
+@click.option(
+    "--labels", type=EXISTING_FILE, help="Readings, as for `evaluate`; adds accuracy by cohort."
+)
 @click.option(
     "--column",
     "columns",

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
+from batchage.cli.options import EXISTING_FILE
 from batchage.terminal import printable
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 _NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -14,7 +14,7 @@ _rows_output = click.option(
     "-o", "--output", type=_NEW_FILE, required=True, help="A .csv or .parquet file."
 )
 _model = click.option(
-    "--model", type=_FILE, help="From `batchage cvm fit`.  [default: the shipped model]"
+    "--model", type=EXISTING_FILE, help="From `batchage cvm fit`.  [default: the shipped model]"
 )
 _published = click.option(
     "--published", is_flag=True, help="Keep the slopes of Eq. 7 and 8; fit only the thresholds."
@@ -39,7 +39,7 @@ def _reads_a_cohort(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--metadata",
             "--labels",
-            type=_FILE,
+            type=EXISTING_FILE,
             help="A sheet of id and any of age, sex, mm_per_pixel, ics or cs.",
         ),
         click.argument("table", type=click.Path(exists=True, path_type=Path)),

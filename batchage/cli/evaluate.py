@@ -3,16 +3,16 @@ from typing import Any
 
 import click
 
+from batchage.cli.options import EXISTING_FILE, EXISTING_FOLDER
 from batchage.evaluation.settings import Settings, parse_columns, parse_edges
 from batchage.terminal import printable
 
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
 
 @click.command()
-@click.argument("results", type=_FOLDER)
-@click.option("--labels", type=_FILE, required=True, help="Readings: CSV, TSV, Excel or Parquet.")
+@click.argument("results", type=EXISTING_FOLDER)
+@click.option(
+    "--labels", type=EXISTING_FILE, required=True, help="Readings: CSV, TSV, Excel or Parquet."
+)
 @click.option(
     "-o",
     "--output",
@@ -21,8 +21,10 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     show_default=True,
     help="The folder for tables, figures and the page.",
 )
-@click.option("--keypoints", type=_FILE, help="Marked points: a table or COCO JSON.")
-@click.option("--against", type=_FOLDER, metavar="RESULTS", help="Another run to compare with.")
+@click.option("--keypoints", type=EXISTING_FILE, help="Marked points: a table or COCO JSON.")
+@click.option(
+    "--against", type=EXISTING_FOLDER, metavar="RESULTS", help="Another run to compare with."
+)
 @click.option("--split", metavar="NAME", help="Use only the labels of this split.")
 @click.option(
     "--column",

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import click
 
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
 model_option = click.option(
     "--model",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=EXISTING_FOLDER,
     help="A model bundle.  [default: the shipped one]",
 )
 backend_option = click.option(

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from batchage.batch.settings import Settings
-from batchage.cli.options import backend_option, model_option
+from batchage.cli.options import EXISTING_FILE, backend_option, model_option
 from batchage.terminal import printable
 
 _UNREADABLE_FILES = 3
@@ -24,7 +24,7 @@ _DATE = click.DateTime(["%Y-%m-%d", "%Y%m%d"])
 )
 @click.option(
     "--metadata",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=EXISTING_FILE,
     help="A sheet of sex and age; needed for PNG and JPEG, and overrides headers.",
 )
 @model_option

@@ -3,10 +3,10 @@ from types import ModuleType
 
 import click
 
+from batchage.cli.options import EXISTING_FOLDER
 from batchage.errors import BatchageError
 
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_data = click.argument("data", type=_FOLDER)
+_data = click.argument("data", type=EXISTING_FOLDER)
 _output = click.option(
     "-o",
     "--output",
@@ -35,8 +35,12 @@ def train() -> None:
 @train.command()
 @_data
 @_output
-@click.option("--non-hands", type=_FOLDER, help="Radiographs that the model must learn to refuse.")
-@click.option("--teacher", type=_FOLDER, help="Earlier output; labels the films without keypoints.")
+@click.option(
+    "--non-hands", type=EXISTING_FOLDER, help="Radiographs that the model must learn to refuse."
+)
+@click.option(
+    "--teacher", type=EXISTING_FOLDER, help="Earlier output; labels the films without keypoints."
+)
 @click.option("--steps", type=click.IntRange(1), default=3000, show_default=True)
 def keypoints(
     data: Path, output: Path, non_hands: Path | None, teacher: Path | None, steps: int
@@ -49,8 +53,12 @@ def keypoints(
 @train.command()
 @_data
 @_output
-@click.option("--keypoints", "found", type=_FOLDER, help="Keypoints to bundle.  [default: OUTPUT]")
-@click.option("--crop-with", type=_FOLDER, help="Other keypoints for cutting the training crops.")
+@click.option(
+    "--keypoints", "found", type=EXISTING_FOLDER, help="Keypoints to bundle.  [default: OUTPUT]"
+)
+@click.option(
+    "--crop-with", type=EXISTING_FOLDER, help="Other keypoints for cutting the training crops."
+)
 @click.option("--epochs", type=click.IntRange(1), default=15, show_default=True)
 @click.option("--name", default="local", show_default=True, help="The model's name in results.")
 @click.option("--training-data", default="not stated", help="Its description in the manifest.")

@@ -7,12 +7,12 @@ import numpy as np
 
 from batchage.arrays import Array
 
-_AGE_KNOTS = (2.0, 6.0, 10.0, 13.0, 16.5)
+AGE_KNOTS = (2.0, 6.0, 10.0, 13.0, 16.5)
 
 
 def interval_terms(age: float, bone_spread: float, gp_gap: float) -> Array:
     """What the width depends on: the age, through a weight on each knot, and two disagreements."""
-    knots = [np.interp(age, _AGE_KNOTS, row) for row in np.eye(len(_AGE_KNOTS))]
+    knots = [np.interp(age, AGE_KNOTS, row) for row in np.eye(len(AGE_KNOTS))]
     return np.array([*knots, bone_spread, gp_gap])
 
 

@@ -5,7 +5,7 @@ from scipy.optimize import nnls
 
 from batchage.arrays import Array
 from batchage.backends.torch_engine import TorchEngine
-from batchage.hand.interval import Interval
+from batchage.hand.interval import AGE_KNOTS, Interval
 from batchage.hand.maturity import read_maturity
 from batchage.hand.regions import Cropper
 from batchage.hand.tw3 import TW3
@@ -13,7 +13,6 @@ from batchage.training.stage_samples import LocatedHand, stage_batch
 
 _COVERAGE = 0.9
 _LEAST_TYPICAL_ERROR = 0.1  # years; keeps an age with few held-out films from a width of nothing
-_AGE_TERMS = 5
 
 
 def calibrate_interval(
@@ -30,6 +29,6 @@ def calibrate_interval(
         errors.append(abs(maturity.bone_age - reference))
     terms = np.array(all_terms)
     weights = nnls(terms, np.array(errors) - _LEAST_TYPICAL_ERROR)[0]
-    weights[:_AGE_TERMS] += _LEAST_TYPICAL_ERROR
+    weights[: len(AGE_KNOTS)] += _LEAST_TYPICAL_ERROR
     scale = np.quantile(errors / (terms @ weights), _COVERAGE, method="higher")
     return Interval((weights * scale).round(4).tolist())

@@ -8,7 +8,8 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from batchage.arrays import Array, Film
+from batchage.arrays import Film
+from batchage.backends.torch_engine import TorchEngine
 from batchage.hand.locate import Landmarks, Locator
 from batchage.metrics.keypoints import relative_errors
 from batchage.progress import Progress
@@ -72,7 +73,7 @@ def train_keypoints(
 
 def mark(network: KeypointNetwork, recipe: Recipe, films: Sequence[Film]) -> list[Landmarks | None]:
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    locator = _locator(network.eval(), recipe)
+    locator = _locator(network, recipe)
     hands = []
     with Progress(total=len(films), unit="film") as progress:
         for start in range(0, len(films), 16):
@@ -82,14 +83,7 @@ def mark(network: KeypointNetwork, recipe: Recipe, films: Sequence[Film]) -> lis
 
 
 def _locator(network: KeypointNetwork, recipe: Recipe) -> Locator:
-    device = next(network.parameters()).device
-
-    @torch.inference_mode()
-    def model(views: Array) -> list[Array]:
-        outputs = [network(part) for part in torch.from_numpy(views).to(device).split(32)]
-        return [torch.cat(parts).contiguous().cpu().numpy() for parts in zip(*outputs, strict=True)]
-
-    return Locator(model, recipe.keypoint_size)
+    return Locator(TorchEngine(network), recipe.keypoint_size)
 
 
 def _marked(films: list[LabelledFilm], split: str) -> list[MarkedFilm]:
