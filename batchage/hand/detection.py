@@ -35,9 +35,8 @@ def detect_hands(batch: Batch) -> Detections:
     Its placements say where in the cell the centre lies (x and y), the log of the hand's length as
     a share of the view, and the direction of its fingers (x and y).
     """
-    frames, count = square_around(batch.shapes), len(batch.films)
-    centres, placements = batch.detections(plan_views(batch.shapes, np.arange(count), frames, SIZE))
-    cells = centres.shape[-1]
+    frames, centres, placements = _look(batch)
+    count, cells = len(frames), centres.shape[-1]
     padded = np.pad(centres[:, 0], [(0, 0), (1, 1), (1, 1)])
     around = np.max([padded[:, r : r + cells, c : c + cells] for r, c in _NEIGHBOURS], axis=0)
     peaks = np.where(centres[:, 0] == around, around, 0).reshape(count, -1)
@@ -56,6 +55,17 @@ def detect_hands(batch: Batch) -> Detections:
     return Detections(films, scores[films, ranks], frames[films] @ in_view)
 
 
+def highest_score(batch: Batch) -> float:
+    """How sure the detector is of any hand at all."""
+    return float(_look(batch)[1].max())
+
+
+def _look(batch: Batch) -> list[Array]:
+    """The square around each film, and the network's outputs for it."""
+    frames, films = square_around(batch.shapes), np.arange(len(batch.films))
+    return [frames, *batch.detections(plan_views(batch.shapes, films, frames, SIZE))]
+
+
 def rough_points(poses: Array) -> Array:
     """The landmarks of an average hand in each pose."""
     return apply(poses, MEAN_HAND)
@@ -63,8 +73,8 @@ def rough_points(poses: Array) -> Array:
 
 def as_film(preview: Array) -> Film | None:
     """Stored values on the scale of a film, or None where a few of them hide all the rest."""
-    low, most, high = np.percentile(preview[::2, ::2], [0.5, 97, 99.8])
-    least = np.percentile(preview[::2, ::2], 3)
-    if not most - least > 0.1 * (high - low):  # NaN too
+    ranked = np.sort(preview[::2, ::2], axis=None)  # far quicker than np.percentile
+    low, least, most, high = (ranked[int(q * len(ranked))] for q in (0.005, 0.03, 0.97, 0.998))
+    if not most - least > 0.1 * (high - low):
         return None
     return ((preview - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)

@@ -46,11 +46,13 @@ _SAME_HAND = 0.3  # hand lengths between centres
 _CANDIDATES_A_ROUND = 2
 _WORTH_A_CLOSE_LOOK = 0.15  # mean confidence
 _PLAIN_TO_SEE = 0.6
+_WELL_PLACED = 0.5  # from here on, a full search only finds the detector's hand again
 _UNSEEN_POINT = 0.2  # confidence
 _ANOTHER_HAND = 0.35  # mean confidence
 # The detector's scores. Between the two, what it sees may as well be a lead marker or a forearm.
 _FAINT, _CERTAIN = 0.22, 0.5
 _LARGEST_MARKER = 0.35  # hand lengths
+_SMALL_HAND = 0.2  # of the film's longer side; the detector may misplace a smaller one
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class Locator:
 class Search:
     size: int
     close_ups: bool
+    accepted: float = _PLAIN_TO_SEE  # the mean confidence with which the model accepts a hand
 
     def every_hand(self, batch: Batch) -> tuple[Array, Landmarks]:
         """Hands and the film of each, by film and then from the plainest on.
@@ -113,18 +116,21 @@ class Search:
             return (films := np.arange(len(batch.films))), self.best_hands(batch, films)
         films, scores, poses = detect_hands(batch)
         points, confidence = rough_points(poses), np.zeros((len(films), len(MEAN_HAND)))
+        glimpsed = np.zeros(len(films), bool)
         # A network that knows whole films alone is shown a part of one only to tell hands apart.
         if len(tried := np.flatnonzero(self.close_ups | (np.bincount(films)[films] > 1))):
             rough = self._look(batch, films[tried], poses[tried, None] @ _AROUND_A_DETECTION)[:, 0]
+            glimpsed[tried] = rough.confidence.mean(axis=1) > _WORTH_A_CLOSE_LOOK
             worth = rough.quality > _WORTH_A_CLOSE_LOOK
             kept, found = self._refine(batch, films[tried[worth]], rough[worth])
             located = tried[worth][kept]
             points[located], confidence[located] = found.points, found.confidence
-        plain = Landmarks(points, confidence).quality >= _PLAIN_TO_SEE
+        enough = np.clip(self.accepted, _WELL_PLACED, _PLAIN_TO_SEE)
+        plain = Landmarks(points, confidence).quality >= enough
         # Most faint detections are feet and forearms, on which a full search would be wasted.
-        likely = (
-            (scores >= _FAINT) | (confidence.mean(axis=1) >= _ANOTHER_HAND) | (not self.close_ups)
-        )
+        small = magnification(poses) < _SMALL_HAND * batch.shapes[films].max(axis=1)
+        likely = scores >= np.where(glimpsed | small, _FAINT, _CERTAIN)
+        likely |= (confidence.mean(axis=1) >= _ANOTHER_HAND) | (not self.close_ups)
         if len(unsure := np.setdiff1d(films[likely], films[plain])):
             found = self.best_hands(batch, unsure)
             films, scores = np.append(films, unsure), np.append(scores, np.zeros(len(unsure)))

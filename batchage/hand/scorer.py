@@ -14,7 +14,7 @@ from batchage.hand import refusal
 from batchage.hand.anatomy import REGION_OF_BONE
 from batchage.hand.assessment import Assessment
 from batchage.hand.companions import one_result
-from batchage.hand.detection import WORTH_DECODING, as_film, detect_hands
+from batchage.hand.detection import FAINTEST, WORTH_DECODING, as_film, highest_score
 from batchage.hand.host_viewer import HostViewer
 from batchage.hand.interval import Interval
 from batchage.hand.locate import Landmarks, Search
@@ -57,7 +57,7 @@ class Scorer:
         """A `viewer` runs the engines its own way; without one, the host cuts their inputs."""
         self._method = method
         self._viewer = viewer or HostViewer(keypoints, stages, detector)
-        self._search = Search(method.keypoint_size, method.close_ups)
+        self._search = Search(method.keypoint_size, method.close_ups, method.limits.mean_confidence)
 
     def may_show_hand(self, preview: Array) -> bool:
         """A cheap look at a small copy of a file's stored values. In doubt, it says yes."""
@@ -66,11 +66,10 @@ class Scorer:
         batch = self._viewer.hold([film])
         if not batch.detects:
             return True
-        score = detect_hands(batch).scores.max(initial=0)
-        if 0 < score < WORTH_DECODING:  # a hand that is faint one way is plainer another
-            again = self._viewer.hold([255 - film[::-1, ::-1]])
-            score = detect_hands(again).scores.max(initial=0)
-        return bool(score >= WORTH_DECODING)
+        score = highest_score(batch)
+        if FAINTEST <= score < WORTH_DECODING:  # a hand that is faint one way is plainer another
+            score = highest_score(self._viewer.hold([255 - film[::-1, ::-1]]))
+        return score >= WORTH_DECODING
 
     def assess(self, films: Sequence[Film], sexes: Sequence[str | None]) -> list[Assessment]:
         if len(films) != len(sexes):
