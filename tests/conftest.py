@@ -9,6 +9,8 @@ from batchage.backends.load import load_scorer
 from batchage.backends.select import choose_backend
 
 os.environ["OMP_NUM_THREADS"] = "1"  # test files run side by side, and torch would spin
+# One cache of compiled networks for all tests, and not the user's own.
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" / "xdg")
 
 
 def pytest_runtest_setup(item):

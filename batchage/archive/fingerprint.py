@@ -5,18 +5,16 @@ import hashlib
 import numpy as np
 from pydicom import Dataset
 
+from batchage.archive.hash_lengths import DIGITS, EARLIER_DIGITS
 from batchage.archive.tags import stored_range
 from batchage.archive.wavelet import reduce_pixels, reduction_level
 from batchage.arrays import Array
-
-EARLIER_DIGITS = 16
-_DIGITS = 20  # so that the two kinds cannot be taken for each other
 
 
 def of_reduced(values: Array) -> str:
     digest = hashlib.sha256(np.array(values.shape, "<u4").tobytes())
     digest.update(np.ascontiguousarray(values, "<u2" if values.itemsize <= 2 else "<u4").data)
-    return digest.hexdigest()[:_DIGITS]
+    return digest.hexdigest()[:DIGITS]
 
 
 def of_pixels(pixels: Array, dataset: Dataset) -> str:

@@ -19,6 +19,7 @@ from batchage.archive.decode import decode, fits_in_memory
 from batchage.archive.drawings import require_undrawn
 from batchage.archive.entry import Entry
 from batchage.archive.greyscale import to_film, to_grey
+from batchage.archive.hash_lengths import EARLIER_DIGITS
 from batchage.archive.header import (
     RADIOGRAPHY,
     header_columns,
@@ -75,7 +76,7 @@ def read(
     `preview` is shown a small image before the costly steps, and returns False if it is no hand.
     `as_it_is` gives the film whatever its colours and drawings, for a person to look at.
     """
-    earlier = len(like_hash or "") == fingerprint.EARLIER_DIGITS
+    earlier = len(like_hash or "") == EARLIER_DIGITS
     wanted = _Wanted(pixels, side, None, earlier, whole or as_it_is, preview, as_it_is)
     return _read(entry, wanted)
 
@@ -199,6 +200,8 @@ def _read_header(reading: Reading, dataset: Dataset) -> None:
 
 
 def _read_pixels(reading: Reading, dataset: Dataset, wanted: _Wanted) -> None:
+    if code(dataset, "BodyPartExamined") == "HAND":  # the full search will be needed anyway
+        wanted = wanted._replace(preview=None)
     if wanted.preview and (coarse := decode_coarsest(dataset)):
         _require_hand(wanted.preview, coarse.values, dataset)
         wanted = wanted._replace(preview=None)

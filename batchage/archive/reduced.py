@@ -35,7 +35,8 @@ def decode_coarsest(dataset: Dataset, least_side: int = _LEAST_PREVIEW_SIDE) -> 
     if any(numbers(dataset, "PixelPaddingValue")) or not (stream := _grey_stream(dataset)):
         return None
     header = j2k_header(stream)
-    for level in range((max(header.shape) // least_side).bit_length() - 1, 0, -1):
+    # Reduced sides are rounded up.
+    for level in range(((max(header.shape) - 1) // (least_side - 1)).bit_length() - 1, 0, -1):
         tiles = zip(header.tile_shape, header.shape, strict=True)
         if all(tile >= side or tile % 2**level == 0 for tile, side in tiles):
             if (values := _decode(stream, header, level)) is None:

@@ -42,6 +42,9 @@ class Bundle:
     def graph(self, network: str) -> Path:
         return self.folder / f"{network}.onnx"
 
+    def graph_hash(self, network: str) -> str:
+        return str(self.manifest["sha256"][self.graph(network).name])
+
     def weights(self, network: str) -> Path:
         return self.folder / f"{network}.safetensors"
 

@@ -1,11 +1,14 @@
 """The CPU back end: OpenVINO, on one thread for each worker."""
 
+import hashlib
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from batchage.arrays import Array
+from batchage.backends import plan_cache
 from batchage.backends.bundle import Bundle
 
 # OpenVINO reports each import to its maker unless this package is missing.
@@ -21,6 +24,7 @@ _SETTINGS = {
     "NUM_STREAMS": 1,
     "ENABLE_CPU_PINNING": False,  # or every worker would pin itself to the first core
 }
+_PROCESSOR = ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
 _GROUP = 4
 _LARGEST_GROUPED_VIEW = 256  # pixels across; a larger one keeps the weights busy by itself
 _VIEWS_BEFORE_GROUPING = 200  # about as many as repay a second compilation
@@ -34,12 +38,10 @@ class CpuEngine:
     """
 
     def __init__(self, bundle: Bundle, network: str) -> None:
+        self._bundle, self._network = bundle, network
         self._inputs, self._outputs = bundle.ports(network)
         self._examples = bundle.reference(network)[0]
-        self._model = _CORE.read_model(bundle.graph(network))
-        known = {name for port in self._model.inputs for name in port.names}
-        self._used = [name for name in self._inputs if name in known]  # the sex may not matter
-        self._requests = {1: self._compile(1)}
+        self._requests = {1: self._load(1)}
         small = network == "keypoints" and bundle.method.keypoint_size <= _LARGEST_GROUPED_VIEW
         self._until_grouping = _VIEWS_BEFORE_GROUPING if small else np.inf
 
@@ -57,22 +59,53 @@ class CpuEngine:
     def _start_grouping(self) -> None:
         """Only if this processor gives a view the same bits in a group as alone."""
         self._until_grouping = np.inf
-        request = self._compile(_GROUP)
+        request = self._load(_GROUP)
         group = [np.resize(array, (_GROUP, *array.shape[1:])) for array in self._examples]
         if all(map(np.array_equal, self._infer(request, group, slice(None)), self(*group))):
             self._requests[_GROUP] = request
 
-    def _compile(self, count: int) -> openvino.InferRequest:
+    def _load(self, count: int) -> "_Request":
+        """Compiling takes five times as long as loading what an earlier run has compiled."""
+        key = self._plan_key(count)
+        if plan := plan_cache.read_plan(key):
+            with suppress(RuntimeError):
+                return _Request(_CORE.import_model(plan, "CPU", _SETTINGS))
+        model = _CORE.read_model(self._bundle.graph(self._network))
         examples = dict(zip(self._inputs, self._examples, strict=True))
-        self._model.reshape({name: [count, *examples[name].shape[1:]] for name in self._used})
-        return _CORE.compile_model(self._model, "CPU", _SETTINGS).create_infer_request()
+        model.reshape({p.any_name: [count, *examples[p.any_name].shape[1:]] for p in model.inputs})
+        compiled = _CORE.compile_model(model, "CPU", _SETTINGS)
+        plan_cache.keep_recent(key, compiled.export_model().getvalue(), family="cpu_")
+        return _Request(compiled)
 
-    def _infer(
-        self, request: openvino.InferRequest, inputs: Sequence[Array], rows: slice
-    ) -> list[Array]:
-        named = dict(zip(self._inputs, inputs, strict=True))
-        result = request.infer({name: named[name][rows] for name in self._used})
-        return [result[name] for name in self._outputs]
+    def _plan_key(self, count: int) -> str:
+        """Covers all that a plan depends on. Machines of several kinds may share a home folder."""
+        facts: list[object] = [
+            self._bundle.graph_hash(self._network),
+            openvino.__version__,
+            _SETTINGS,
+        ]
+        facts += [example.shape[1:] for example in self._examples]
+        facts += [_CORE.get_property("CPU", name) for name in _PROCESSOR]
+        return f"cpu_{self._network}_{hashlib.sha256(str(facts).encode()).hexdigest()[:16]}_{count}"
+
+    def _infer(self, request: "_Request", inputs: Sequence[Array], rows: slice) -> list[Array]:
+        for name, array in zip(self._inputs, inputs, strict=True):
+            if name in request.arrays:  # the sex may not matter
+                request.arrays[name][:] = array[rows]
+        request.run()
+        return [request.arrays[name].copy() for name in self._outputs]
+
+
+class _Request:
+    """Its inputs and outputs are arrays that stay in place, which spares OpenVINO's conversions."""
+
+    def __init__(self, model: openvino.CompiledModel) -> None:
+        self._request = model.create_infer_request()
+        ports = [*model.inputs, *model.outputs]
+        self.arrays = {name: self._request.get_tensor(p).data for p in ports for name in p.names}
+
+    def run(self) -> None:
+        self._request.infer(share_outputs=True)
 
 
 def load(bundle: Bundle, network: str, on_gpu: bool) -> CpuEngine:

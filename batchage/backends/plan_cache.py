@@ -1,4 +1,4 @@
-"""Built TensorRT plans on disk, shared by every worker and run of one user."""
+"""Plans: networks that TensorRT or OpenVINO has compiled, kept for every run of one user."""
 
 import fcntl
 import hashlib
@@ -15,6 +15,7 @@ from batchage.files import atomic_write
 Loaded = TypeVar("Loaded")
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_MOST_KEPT = 16  # of a family; the CPU engine has four for a model
 
 
 def cache_folder() -> Path:
@@ -72,6 +73,17 @@ def ensure_cached(key: str, build: Callable[[], bytes], *, force: bool = False) 
                 "Point XDG_CACHE_HOME at a folder that you can write to."
             ) from None
         return True
+
+
+def keep_recent(key: str, plan: bytes, family: str) -> None:
+    """Save a plan that is quick to make, and drop the oldest whose keys start with `family`."""
+    if not cache_folder().is_absolute():  # this user has no home folder
+        return
+    with suppress(OSError):
+        cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+        _write(key, plan)
+        for old in sorted(cache_folder().glob(f"{family}*"), key=os.path.getmtime)[:-_MOST_KEPT]:
+            old.unlink()
 
 
 def _write(key: str, plan: bytes) -> None:

@@ -51,13 +51,13 @@ class TensorRt:
         """Names all that a plan depends on."""
         own = self._specific_to(gpu)
         target = f"{own.name}-sm{own.capability[0]}{own.capability[1]}" if own else "portable"
-        parts = [network, _graph_hash(bundle, network)[:16], self.label, target, LARGEST_BATCH]
+        parts = [network, bundle.graph_hash(network)[:16], self.label, target, LARGEST_BATCH]
         return "_".join(re.sub(r"[^a-z0-9.]+", "-", str(part).lower()) for part in parts)
 
     def build(self, bundle: Bundle, network: str, gpu: Gpu | None) -> bytes:
         own = self._specific_to(gpu)
         graph = bundle.graph(network).read_bytes()
-        if hashlib.sha256(graph).hexdigest() != _graph_hash(bundle, network):
+        if hashlib.sha256(graph).hexdigest() != bundle.graph_hash(network):
             raise BatchageError(f"{bundle.graph(network)} changed after the model was loaded.")
         builder = self.start("Builder")
         # Precision comes from the graph's types. TensorRT 10 needs this flag for that.
@@ -102,10 +102,6 @@ def installed_tensorrt() -> TensorRt:
 def padded_size(count: int) -> int:
     """The size at which a batch of `count` samples runs."""
     return next(size for size in _BATCH_SIZES if size >= count)
-
-
-def _graph_hash(bundle: Bundle, network: str) -> str:
-    return bundle.manifest["sha256"][bundle.graph(network).name]
 
 
 def _batch_profile(builder: Any, definition: Any) -> Any:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from batchage.batch.messages import Chunk, Reply, WorkerSettings
 
 _SECONDS_TO_DIE = 5  # a process that waits for a dead file server may take for ever
+# Looking for garbage would take a third of the time that the imports do.
+_WORKER = "import gc; gc.disable(); from batchage.batch.worker import main; main()"
 
 
 class ChildProcess:
@@ -54,7 +56,7 @@ class ChildProcess:
         self.connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "batchage.batch.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],
                 env=os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -1,8 +1,6 @@
-"""A worker, under either runner: chunks of files in, rows out.
+"""A worker, under either runner: chunks of files in, rows out."""
 
-As a plain child process it is `python -m batchage.batch.worker SOCKET_DESCRIPTOR`.
-"""
-
+import gc
 import os
 import resource
 import signal
@@ -107,6 +105,9 @@ def _serve(driver: Connection) -> None:
         signal.alarm(0)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """A plain child process, whose argument is the descriptor of its socket to the driver."""
+    gc.freeze()  # the imports
+    gc.enable()
     with suppress(EOFError, ConnectionError):  # the driver is gone
         _serve(Connection(int(sys.argv[1])))

@@ -1,3 +1,4 @@
+import gc
 import os
 from datetime import datetime
 from pathlib import Path
@@ -115,8 +116,11 @@ def score_and_report(settings: "Settings", *, dry: bool = False) -> int:
         is_first_run = not (dry or settings.address or settings.output.exists())
         if is_first_run and settings.runner != "ray":  # so there will be work for it
             processes.start_ahead()
+        gc.disable()  # looking for garbage among the imports would take a third of their time
         from batchage.batch.run import dry_run, run_archive
 
+        gc.freeze()
+        gc.enable()
         outcome = dry_run(settings) if dry else run_archive(settings, _say, processes)
     _say("\n".join(outcome.summary(dry=dry)))
     if not dry:

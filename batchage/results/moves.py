@@ -13,7 +13,7 @@ from typing import Any
 
 import polars as pl
 
-from batchage.archive.fingerprint import EARLIER_DIGITS
+from batchage.archive.hash_lengths import EARLIER_DIGITS
 from batchage.archive.paths import file_on_disk
 from batchage.archive.walk import walk
 from batchage.results.layout import part_path

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel, StringConstraints
 
-from batchage.archive.fingerprint import EARLIER_DIGITS
+from batchage.archive.hash_lengths import EARLIER_DIGITS
 from batchage.archive.reader import read
 from batchage.archive.walk import find_entry
 from batchage.arrays import Film

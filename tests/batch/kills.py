@@ -46,7 +46,7 @@ def workers(run):
     for process in family(run):
         with contextlib.suppress(psutil.Error):
             command = " ".join(process.cmdline())
-            if command.startswith("ray::WorkerActor") or "-m batchage.batch.worker" in command:
+            if command.startswith("ray::WorkerActor") or "batchage.batch.worker" in command:
                 found.append(process)
     return found
 
