@@ -5,11 +5,12 @@
 
 It covers the shipped model and the paper's recipe, and needs only torch, timm, NumPy and Pillow.
 TensorRT joins in where it is installed; for the paper's recipe it also needs onnx.
-It times hands alone; `benchmarks.whole_runs --backend auto` times a mixed archive.
+Given --non-hands, it also times the shipped model on an archive in which 6% of the films are hands.
 Times are wall-clock medians. Exits with 1 if an engine fails, and does not time that engine.
 """
 
 import argparse
+import random
 import statistics
 import sys
 import tempfile
@@ -42,6 +43,7 @@ from tests.backends.models import Planted, decoded_films, untrained_paper, varie
 NETWORKS = ("keypoints", "stages")  # those that are timed alone
 EAGER = "eager fp32 torch"
 TARGET_RATIO, TARGET_FILMS, TARGET_YEARS = 3, 3000, 0.05
+SHARE_OF_HANDS = 0.06  # in a mixed archive
 CPU = torch.device("cpu")
 
 
@@ -120,7 +122,12 @@ def engine_seconds(viewer: DeviceViewer, network: str, inputs, repeats: int) -> 
 
 
 def compare(
-    bundle: Bundle, names: list[str], device: torch.device, scale: Scale, pictures: Path | None
+    bundle: Bundle,
+    names: list[str],
+    device: torch.device,
+    scale: Scale,
+    pictures: Path | None = None,
+    non_hands: Path | None = None,
 ) -> bool:
     """Returns whether every engine passed."""
     print(f"\n## {bundle.id}\n")
@@ -180,6 +187,15 @@ def compare(
     for name, time in taken.items():
         rate = len(films) / time
         print(f"| {name} | {rate:.0f} | {taken[EAGER] / time:.1f}x | {rate / TARGET_FILMS:.0%} |")
+    if non_hands:
+        hands = max(1, round(SHARE_OF_HANDS * len(films)))
+        mixed = films[:hands] + decoded_films(method.film_side, len(films) - hands, non_hands)
+        random.Random(0).shuffle(mixed)
+        print("\n| Scorer | Decoded films a second, 6% hands | Scored |\n|---|---|---|")
+        for name, viewer in viewers.items():
+            rate = len(mixed) / seconds(partial(assess, viewer, mixed), scale.repeats)
+            scored = sum(bool(found.maturity) for found in assess(viewer, mixed))
+            print(f"| {name} | {rate:.0f} | {scored} of {hands} hands |")
     last = list(viewers.values())[-1]
     cost, views = host_cost(method, guided(last), last, films, sexes, scale.repeats)
     print(
@@ -199,6 +215,7 @@ def main() -> int:
     )
     parser.add_argument("--model", type=Path, action="append", help="a bundle; may be repeated")
     parser.add_argument("--films", type=Path, help="a folder of pictures of hands")
+    parser.add_argument("--non-hands", type=Path, help="a folder of pictures of other body parts")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="only show that everything runs")
     options = parser.parse_args()
@@ -213,14 +230,17 @@ def main() -> int:
     except BatchageError as error:
         print(f"TensorRT is left out. {error}")
     bundles = map(load_bundle, options.model or [None])
-    passed = [compare(bundle, names, device, scale, options.films) for bundle in bundles]
+    passed = [
+        compare(bundle, names, device, scale, options.films, options.non_hands)
+        for bundle in bundles
+    ]
     if not options.model:
         if "TensorRT" in names and not find_spec("onnx"):
             print("\nTensorRT is left out for the paper's recipe, whose export needs onnx.")
             names = in_torch
         with tempfile.TemporaryDirectory() as folder:
             paper = untrained_paper(Path(folder), graphs="TensorRT" in names, tiny=options.tiny)
-            passed.append(compare(paper, names, device, scale, None))
+            passed.append(compare(paper, names, device, scale))
     return 0 if all(passed) else 1
 
 

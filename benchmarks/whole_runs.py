@@ -1,15 +1,17 @@
 """Whole runs of `batchage run` beside release 0.2.0, a plain script, and reading alone.
 
-    python -m benchmarks.whole_runs [CASE...] [--scale 0.1] [--backend auto] [--syntax jpeg-ls]
+    python -m benchmarks.whole_runs [CASE...] [--scale 0.1] [--repeats 1] [--backend auto]
 
-The films are public ones, enlarged to three million pixels of 12 bits. An archive repeats about
-a hundred of them as hard links, so it lies in memory. Both releases run whole.
-The script and the limit are timed on a sample, and multiplied out. Use an idle machine.
+The films are public ones, enlarged to between 2 and 4.5 million pixels of 12 bits. An archive
+repeats about a hundred of them as hard links, so it lies in memory. The two releases run whole and
+in turn, and the median counts. The script and the limit are timed on a sample, and multiplied out.
+Use an idle machine.
 """
 
 import argparse
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -22,6 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+import numpy as np
 import polars as pl
 import pydicom
 
@@ -29,6 +32,7 @@ from batchage.archive.decode import decode
 from batchage.archive.entry import Entry
 from batchage.archive.reduced import decode_coarsest, decode_reduced
 from batchage.archive.walk import walk
+from batchage.backends import plan_cache
 from batchage.backends.bundle import load_bundle
 from batchage.cores import ONE_THREAD, usable_cpus
 from batchage.demo.export import to_bytes
@@ -39,7 +43,7 @@ from benchmarks.syntaxes import SYNTAXES, stored_as, twelve_bits
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 EARLIER = "8299864"  # release 0.2.0
-PIXELS = 3e6
+PIXELS = (2e6, 4.5e6)  # JPEG 2000 is reduced by halves, so one size would be lucky or unlucky
 HANDS, NON_HANDS, SAMPLE = 18, 94, 100  # different films, and files in a sample
 
 # As on a network share. The wait leaves the core free, as a file server's does.
@@ -63,6 +67,7 @@ class Case(NamedTuple):
     share_of_hands: float
     syntax: str | None  # None for the rerun, which reads nothing
     target: float
+    first_run: bool = False  # so no compiled engines are cached
 
 
 CASES = {
@@ -70,6 +75,7 @@ CASES = {
     "mixed-jpeg-2000": Case("radiographs, 6% hands", 4000, 0.06, "jpeg-2000", 3),
     "hands": Case("hands", 1500, 1, "uncompressed", 1.3),
     "few": Case("hands", 64, 1, "uncompressed", 2),
+    "few-first": Case("hands, in a machine's first run", 64, 1, "uncompressed", 2, first_run=True),
     "rerun": Case("unchanged files, at 1 ms a look", 100_000, 0, None, 8),
 }
 
@@ -93,15 +99,20 @@ class Bench:
         for release in self._releases:
             self._run(release, warm_up)
 
-    def measure(self, name: str, case: Case) -> tuple[list[object], list[object] | None]:
+    def measure(
+        self, name: str, case: Case, repeats: int
+    ) -> tuple[list[object], list[object] | None]:
         """Its rows in the two tables."""
         count = max(2, round(case.files * self._scale))
         title = f"{count:,} {case.title}" + (f", {case.syntax}" if case.syntax else "")
         archive = self._write_archive(name, case, count)
-        now, earlier = (self._run(release, archive) for release in self._releases)
         if not case.syntax:
-            now, earlier = (self._run(release, archive, slow=True) for release in self._releases)
-        found = [title, f"{now:.1f}", f"{earlier:.1f}", f"{earlier / now:.1f} ({case.target:g})"]
+            for release in self._releases:
+                self._run(release, archive)
+        times = np.array([self._run_both(archive, case) for _ in range(repeats)])
+        (now, earlier), ratios = np.median(times, axis=0), times[:, 1] / times[:, 0]
+        speed_up = f"{np.median(ratios):.1f} ({ratios.min():.1f} to {ratios.max():.1f})"
+        found = [title, f"{now:.1f}", f"{earlier:.1f}", speed_up, case.target]
         if not case.syntax:
             return [*found, "", "", ""], None
         sample = self._write_archive(f"{name}-sample", case, min(count, SAMPLE))
@@ -113,6 +124,14 @@ class Bench:
             [*found, f"{plain / now:.1f}", f"{now / limit:.1f}", scored],
             [title, *(f"{1000 * seconds:.1f}" for seconds in steps)],
         )
+
+    def _run_both(self, archive: Path, case: Case) -> list[float]:
+        if case.first_run:
+            shutil.rmtree(plan_cache.cache_folder(), ignore_errors=True)
+        if case.syntax:
+            for release in self._releases:
+                shutil.rmtree(f"{archive}-{release}", ignore_errors=True)
+        return [self._run(release, archive, slow=not case.syntax) for release in self._releases]
 
     def _write_archive(self, name: str, case: Case, count: int) -> Path:
         hands = 0
@@ -143,7 +162,8 @@ class Bench:
 
         def write(number: int, source: tuple[Path, str]) -> Path:
             film = cv2.imread(str(source[0]), cv2.IMREAD_GRAYSCALE)
-            rows, columns = (round(side * (PIXELS / film.size) ** 0.5) for side in film.shape)
+            pixels = np.geomspace(*PIXELS, 9)[number % 9]
+            rows, columns = (round(side * (pixels / film.size) ** 0.5) for side in film.shape)
             path = self._scratch / f"{syntax}-{hands}-{number}"
             dataset = stored_as(syntax, twelve_bits(film, (rows, columns)), source[1], path.name)
             dataset.pop("BodyPartExamined", None)
@@ -204,20 +224,23 @@ def _timed(*arguments: object, **options) -> tuple[float, str]:
     return time.perf_counter() - started, done.stdout
 
 
-def main(cases: list[str], scale: float, backend: str, syntax: str | None, data: Path) -> None:
+def main(
+    cases: list[str], scale: float, repeats: int, backend: str, syntax: str | None, data: Path
+) -> None:
     cv2.setNumThreads(1)
     runs, steps = [], []
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
         bench = Bench(Path(scratch).resolve(), data, backend, scale)
         for name in cases or CASES:
             case = CASES[name]
             run, step = bench.measure(
-                name, case._replace(syntax=case.syntax and (syntax or case.syntax))
+                name, case._replace(syntax=case.syntax and (syntax or case.syntax)), repeats
             )
             print(*run, sep=" | ", file=sys.stderr)
             runs.append(run)
             steps += [step] if step else []
-    headings = ["Archive", "Seconds", "Seconds of 0.2.0", "Speed-up over 0.2.0 (target)"]
+    headings = ["Archive", "Seconds", "Seconds of 0.2.0", "Speed-up over 0.2.0 (range)", "Target"]
     headings += ["Speed-up over a plain script", "Times as long as reading and decoding alone"]
     print(f"On {usable_cpus()} cores, with --backend {backend}:\n")
     print(table([*headings, "Hands scored, now / by 0.2.0"], runs), end="\n\n")
@@ -230,6 +253,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; or all")
     parser.add_argument("--scale", type=float, default=1, help="of the archives; 0.002 is a trial")
+    parser.add_argument("--repeats", type=int, default=3, help="of each pair of runs")
     parser.add_argument("--backend", default="cpu", help="auto, on a machine with a GPU")
     parser.add_argument("--syntax", choices=SYNTAXES, help="in place of each case's own")
     parser.add_argument("--data", type=Path, default=CHECKOUT.parent / "shared" / "data")

@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from batchage.backends.bundle import shipped_folder
+from batchage.hand import locate
 from batchage.standards.tw3 import TW3
 from tests.hand.film_changes import HARMFUL, HARMLESS
 from tests.support import read_file
@@ -66,6 +67,29 @@ def test_other_body_parts_get_no_age(data, scorer):
     index = pl.read_csv(data / "non-hands/index.csv").filter(split="val")
     films = [read_file(data / "non-hands" / name).film for name in index["file"]]
     assert {a.refusal.reason for a in scorer.assess(films, ["M"] * len(films))} == {"no_hand"}
+
+
+def test_searches_are_spared_where_they_would_find_nothing_new(data, scorer, monkeypatch):
+    def scored_and_searched(paths):
+        searched.clear()
+        found = scorer.assess([read_file(path).film for path in paths], ["M"] * len(paths))
+        return sum(bool(a.maturity) for a in found), len(searched)
+
+    def counted(search, batch, films):
+        searched.extend(films)
+        return best_hands(search, batch, films)
+
+    searched, best_hands = [], locate.Search.best_hands
+    monkeypatch.setattr(locate.Search, "best_hands", counted)
+    index = pl.read_csv(data / "non-hands/index.csv").filter(split="val")
+    non_hands = [data / "non-hands" / name for name in index["file"]]
+    hands = sorted((data / "other-hands").glob("*.jpg"))[::4]
+    (scored, few), (_, wasted) = map(scored_and_searched, (hands, non_hands))
+    monkeypatch.setattr(locate, "_WELL_PLACED", locate._PLAIN_TO_SEE)
+    monkeypatch.setattr(locate, "_SMALL_HAND", np.inf)
+    (possible, many), (_, all_wasted) = map(scored_and_searched, (hands, non_hands))
+    assert scored >= possible > 30
+    assert few < many / 2 and wasted < all_wasted / 2
 
 
 def test_full_size_films_agree_with_their_small_copies(data, scorer):

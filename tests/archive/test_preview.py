@@ -48,6 +48,19 @@ def test_jpeg_2000_is_not_decoded_whole_where_that_can_be_spared(tmp_path, monke
         assert not calls
 
 
+@pytest.mark.parametrize(("rows", "expected"), [(952, 238), (953, 120), (1904, 238), (1905, 120)])
+def test_jpeg_2000_gives_its_smallest_copy_of_120_pixels(tmp_path, rows, expected):
+    frame = j2k(cv2.resize(LARGE, (600, rows)))
+    _, [small] = previewed(tmp_path, compressed(uid.JPEG2000, frame, Rows=rows, Columns=600))
+    assert len(small) == expected
+
+
+@pytest.mark.parametrize(("part", "previews"), [("HAND", 0), ("FOOT", 1), ("", 1)])
+def test_a_film_that_is_called_a_hand_gets_the_full_search(tmp_path, part, previews):
+    reading, seen = previewed(tmp_path, stored(LARGE, BodyPartExamined=part))
+    assert (len(seen), reading.film is None) == (previews, bool(previews))
+
+
 def test_what_is_turned_away_keeps_its_header_columns(tmp_path):
     (refused, _), (kept, _) = (previewed(tmp_path, WAYS["explicit"], a) for a in (False, True))
     assert (refused.film, refused.columns["status"]) == (None, "rejected")

@@ -91,7 +91,10 @@ def varied_inputs(bundle: Bundle, network: str, count: int) -> list[Array]:
 
 def decoded_films(side: int, count: int, folder: Path | None = None) -> list[Film]:
     """The demo's composites or a folder's pictures, each at about the size a reader hands over."""
-    paths = sorted(folder.iterdir()) if folder else [composite.path for composite in COMPOSITES]
+    paths = [composite.path for composite in COMPOSITES]
+    if folder:
+        paths = sorted(p for p in folder.rglob("*") if p.suffix in Image.registered_extensions())
+        paths = paths[:: max(1, len(paths) // count)]  # from all of its subfolders
     films = []
     for n in range(count):
         with Image.open(paths[n % len(paths)]) as picture:

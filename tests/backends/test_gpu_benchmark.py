@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 pytest.importorskip("timm")
 
@@ -13,12 +14,15 @@ runpy.run_module("benchmarks.gpu_engines", run_name="__main__")
 """
 
 
-def test_it_covers_both_recipes_with_little_more_than_torch(pytestconfig):
+def test_it_covers_both_recipes_with_little_more_than_torch(pytestconfig, tmp_path):
+    Image.linear_gradient("L").save(tmp_path / "ramp.png")
     command = [sys.executable, "-c", BARE_MACHINE, "--device", "cpu", "--tiny"]
+    command += ["--non-hands", tmp_path]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     sections = done.stdout.split("\n## ")[1:]
     assert [section.split("-")[0] for section in sections] == ["compact", "paper"]
-    for section, networks in zip(sections, (3, 2), strict=True):
+    assert sections[0].count("| 1 of 1 hands |") == 2
+    for section, rows in zip(sections, (5, 3), strict=True):
         assert section.count("2 ages differ by 0.0") == 2
-        assert section.count("| tuned torch |") == networks + 1 and "Host alone" in section
+        assert section.count("| tuned torch |") == rows and "Host alone" in section

@@ -149,3 +149,12 @@ def test_a_killed_builder_is_relieved(start_worker):
     builder.kill()
     waiting.stdin.close()
     assert waiting.stdout.read() == f"building\n{waiting.pid}\n"
+
+
+def test_only_the_newest_of_a_family_are_kept():
+    fetch(b"slow to build", "stages_tensorrt")
+    os.utime(plan_cache.plan_path("stages_tensorrt"), (0, 0))
+    for n in range(1, 21):
+        plan_cache.keep_recent(f"cpu_{n:02}", b"plan", "cpu_")
+        os.utime(plan_cache.plan_path(f"cpu_{n:02}"), (n, n))
+    assert plan_cache.cached_keys() == [*(f"cpu_{n:02}" for n in range(5, 21)), "stages_tensorrt"]

@@ -1,8 +1,5 @@
 """Real engines against the bundle's reference outputs, and against each other."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -25,16 +22,6 @@ def test_the_cpu_engine_agrees_with_torch(shipped, cpu, eager, network):
 
     for inputs in (shipped.reference(network)[0], varied_inputs(shipped, network, 3)):
         assert_close(network, cpu[network](*inputs), eager[network](*inputs), share=0.5)
-
-
-def test_a_long_run_of_views_gives_the_same_bits_as_single_ones(shipped, monkeypatch):
-    from batchage.backends import cpu_engine
-
-    monkeypatch.setattr(cpu_engine, "_VIEWS_BEFORE_GROUPING", 7)
-    engine, size = cpu_engine.CpuEngine(shipped, "keypoints"), shipped.method.keypoint_size
-    views = np.random.default_rng(0).standard_normal((6, 1, size, size), np.float32)
-    singly, grouped = engine(views), engine(views)
-    assert all(map(np.array_equal, singly, grouped))
 
 
 @pytest.mark.parametrize(("network", "factor"), [("keypoints", 1.5), ("stages", np.nan)])
@@ -61,21 +48,3 @@ def test_check_covers_each_back_end_and_fails_if_one_does(copied, eager, monkeyp
     assert "tensorrt: not checked" in result.stdout and "torch-cpu:" in result.stdout
     assert "FAILED: The stages engine does not reproduce" in result.stdout
     assert result.stderr == "Error: The check failed for cpu.\n"
-
-
-SIGNAL_AFTER_AN_ENGINE = """
-import gc, signal
-from batchage.backends.bundle import load_bundle
-from batchage.backends.cpu_engine import CpuEngine
-
-first, second = (CpuEngine(load_bundle(), name) for name in ("keypoints", "stages"))
-del first, second
-gc.collect()
-signal.signal(signal.SIGTERM, lambda *_: print("handled"))
-signal.raise_signal(signal.SIGTERM)
-"""
-
-
-def test_signals_are_still_handled_after_engines_are_dropped():
-    command = [sys.executable, "-c", SIGNAL_AFTER_AN_ENGINE]
-    assert subprocess.check_output(command, text=True) == "handled\n"

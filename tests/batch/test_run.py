@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import zipfile
 from types import SimpleNamespace
 
@@ -171,3 +172,9 @@ def test_no_public_sample_gets_an_age(data, tmp_path):
     assert all(row["reason"] for row in rows)
     decodable = [row for row in rows if re.search("/(radiographs|derived|luts)/", row["path"])]
     assert {row["reason"] for row in decodable} == {"no_hand"}
+
+
+def test_the_driver_starts_without_the_libraries_that_only_workers_need():
+    code = "import sys, batchage.cli.run, batchage.batch.run; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"cv2", "openvino", "pydicom", "ray", "scipy"} & set(loaded)

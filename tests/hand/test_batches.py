@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from batchage.hand import geometry, refusal
 from batchage.hand.anatomy import MEAN_HAND, RIGIDITY
@@ -24,6 +25,15 @@ def test_shrinking_is_an_unrounded_triangle_filter():
         small = geometry.reduce(film, rng.uniform(0.02, 1))
         down, across = map(weights, film.shape, small.shape)
         np.testing.assert_allclose(small, down @ film @ across.T, atol=1e-3)
+
+
+def test_resizing_to_any_shape_agrees_with_pillow():
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        before, after = np.exp(rng.uniform(0, 6.8, (2, 2))).astype(int).tolist()
+        image = rng.uniform(0, 255, before).astype(np.float32)
+        expected = Image.fromarray(image).resize(after[::-1], Image.Resampling.BILINEAR)
+        np.testing.assert_allclose(geometry.resized(image, tuple(after)), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", CROPPERS)
