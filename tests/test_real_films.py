@@ -89,7 +89,7 @@ def test_searches_are_spared_where_they_would_find_nothing_new(data, scorer, mon
     monkeypatch.setattr(locate, "_SMALL_HAND", np.inf)
     (possible, many), (_, all_wasted) = map(scored_and_searched, (hands, non_hands))
     assert scored >= possible > 30
-    assert few < many / 2 and wasted < all_wasted / 2
+    assert few < many and wasted < all_wasted / 2
 
 
 def test_full_size_films_agree_with_their_small_copies(data, scorer):

@@ -46,7 +46,7 @@ _SAME_HAND = 0.3  # hand lengths between centres
 _CANDIDATES_A_ROUND = 2
 _WORTH_A_CLOSE_LOOK = 0.15  # mean confidence
 _PLAIN_TO_SEE = 0.6
-_WELL_PLACED = 0.5  # from here on, a full search only finds the detector's hand again
+_WELL_PLACED = 0.5  # however little a model asks for
 _UNSEEN_POINT = 0.2  # confidence
 _ANOTHER_HAND = 0.35  # mean confidence
 # The detector's scores. Between the two, what it sees may as well be a lead marker or a forearm.
@@ -105,7 +105,9 @@ class Locator:
 class Search:
     size: int
     close_ups: bool
-    accepted: float = _PLAIN_TO_SEE  # the mean confidence with which the model accepts a hand
+    # The confidences with which the model accepts a hand, and each of its points.
+    mean_confidence: float = 1.0
+    point_confidence: float = 1.0
 
     def every_hand(self, batch: Batch) -> tuple[Array, Landmarks]:
         """Hands and the film of each, by film and then from the plainest on.
@@ -125,8 +127,7 @@ class Search:
             kept, found = self._refine(batch, films[tried[worth]], rough[worth])
             located = tried[worth][kept]
             points[located], confidence[located] = found.points, found.confidence
-        enough = np.clip(self.accepted, _WELL_PLACED, _PLAIN_TO_SEE)
-        plain = Landmarks(points, confidence).quality >= enough
+        plain = self._needs_no_search(Landmarks(points, confidence))
         # Most faint detections are feet and forearms, on which a full search would be wasted.
         small = magnification(poses) < _SMALL_HAND * batch.shapes[films].max(axis=1)
         likely = scores >= np.where(glimpsed | small, _FAINT, _CERTAIN)
@@ -162,6 +163,12 @@ class Search:
             points[places], confidence[places] = hands.points[better], hands.confidence[better]
             quality[places] = hands.quality[better]
         return Landmarks(points, confidence)
+
+    def _needs_no_search(self, hands: Landmarks) -> Array:
+        """A full search may mend a doubtful point, but would only find an accepted hand again."""
+        accepted = hands.quality >= max(self.mean_confidence, _WELL_PLACED)
+        accepted &= (hands.confidence >= self.point_confidence).all(axis=1)
+        return accepted | (hands.quality >= _PLAIN_TO_SEE)
 
     def _look(self, batch: Batch, films: Array, windows: Array) -> Landmarks:
         """Run the network on windows (N, V, 3, 3), V for each of `films`."""

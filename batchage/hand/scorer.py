@@ -57,7 +57,8 @@ class Scorer:
         """A `viewer` runs the engines its own way; without one, the host cuts their inputs."""
         self._method = method
         self._viewer = viewer or HostViewer(keypoints, stages, detector)
-        self._search = Search(method.keypoint_size, method.close_ups, method.limits.mean_confidence)
+        confidences = method.limits.mean_confidence, method.limits.point_confidence
+        self._search = Search(method.keypoint_size, method.close_ups, *confidences)
 
     def may_show_hand(self, preview: Array) -> bool:
         """A cheap look at a small copy of a file's stored values. In doubt, it says yes."""
