@@ -14,9 +14,10 @@ from batchage.audit.settings import Settings, read_limits
 from batchage.audit.verdict import plural
 from batchage.errors import BatchageError
 from batchage.progress import Progress
-from batchage.reports.film_lookup import film_of, standard_of, whole_rows
+from batchage.reports.film_lookup import film_of, whole_rows
 from batchage.reports.film_picture import draw_picture
 from batchage.reports.folder import PAGE, write_files
+from batchage.results.kept import standard_of
 from batchage.results.rows import Row
 from batchage.terminal import printable
 

@@ -7,6 +7,7 @@ import click
 from batchage.cli.options import (
     DATE,
     EXISTING_FILE,
+    by_option,
     column_option,
     date_order_option,
     output_folder,
@@ -29,17 +30,10 @@ def period_options(command: Callable[..., None]) -> Callable[..., None]:
         metavar="DATE",
         help="Take everything from this date on as new.  [default: the latest run]",
     )
-    by = click.option(
-        "--by",
-        type=click.Choice(["study", "processing"], case_sensitive=False),
-        default="study",
-        show_default=True,
-        help="The date that --since refers to.",
-    )
     limits = click.option(
         "--limits", type=EXISTING_FILE, help="A TOML file of alert and review limits."
     )
-    return since(by(limits(command)))
+    return since(by_option(limits(command)))
 
 
 @click.command()

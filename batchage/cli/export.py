@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from batchage.cli.options import DATE, NEW_FILE, output_file, results_argument
+from batchage.cli.options import DATE, NEW_FILE, by_option, output_file, results_argument
 from batchage.terminal import printable
 
 
@@ -17,13 +17,7 @@ from batchage.terminal import printable
     metavar="DATE",
     help="Keep only the files from this date on.",
 )
-@click.option(
-    "--by",
-    type=click.Choice(["study", "processing"], case_sensitive=False),
-    default="study",
-    show_default=True,
-    help="The date that --since refers to.",
-)
+@by_option
 @click.option("--per-study", is_flag=True, help="Keep only the best film of each study.")
 @click.option(
     "--pseudonymise",

@@ -29,6 +29,13 @@ date_order_option = click.option(
     type=click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False),
     help="The order of day, month and year in the sheet, where dates such as 01/02/24 hide it.",
 )
+by_option = click.option(
+    "--by",
+    type=click.Choice(["study", "processing"], case_sensitive=False),
+    default="study",
+    show_default=True,
+    help="The date that --since refers to.",
+)
 model_option = click.option(
     "--model",
     type=EXISTING_FOLDER,

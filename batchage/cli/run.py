@@ -134,15 +134,14 @@ def _in_words(results: Path, path: str) -> list[str]:
     """Nothing if the film has no row, as when it lies outside the study dates."""
     from batchage.reports import film_wording as wording
     from batchage.results.decisions import apply_decisions
-    from batchage.results.kept import kept_standard
+    from batchage.results.kept import standard_of
     from batchage.results.layout import part_path
     from batchage.results.read import PART, all_rows, read_part
-    from batchage.standards.tw3 import TW3_ID
 
     for number in all_rows(results, [PART]).filter(path=path)[PART]:
         stored = read_part(part_path(results, number)).filter(path=path)
         row = apply_decisions(results, stored).rows.row(0, named=True)
-        standard = kept_standard(results, row["standard"] or TW3_ID)
+        standard = standard_of(results, row)
         lines = [wording.headline(row), *wording.particulars(row, standard), wording.cautions(row)]
         return [line for line in [*lines, wording.provenance(row)] if line]
     return []

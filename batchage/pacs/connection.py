@@ -40,6 +40,9 @@ class RequestError(BatchageError):
 class InterruptedRequestError(RequestError):
     """The server broke off, fell silent or was busy, so the request is worth another try."""
 
+    def __init__(self, message: str = "The PACS broke off or did not answer in time.") -> None:
+        super().__init__(message)
+
 
 class AccessError(BatchageError):
     """The server does not let us in, or we do not trust it."""

@@ -43,7 +43,6 @@ _PDU_BYTES = 2**20
 _SUCCESS, _DUPLICATE, _NOT_AUTHORISED = 0x0000, 0x0111, 0x0124
 _OUT_OF_RESOURCES, _UNKNOWN_DESTINATION, _CANCELLED = 0xA700, 0xA801, 0xFE00
 _PENDING = (0xFF00, 0xFF01)
-_BROKE_OFF = "The PACS broke off or did not answer in time."
 
 
 class Inbox:
@@ -178,7 +177,7 @@ class DimseConnection(Connection):
         if self._association:
             self._association.abort()
         self._association = None
-        return InterruptedRequestError(_BROKE_OFF)
+        return InterruptedRequestError()
 
     @contextmanager
     def _using(

@@ -20,9 +20,9 @@ from batchage.pacs.kinds import FILE_NAME
 from batchage.pacs.outcome import IncompleteError, Outcome
 from batchage.pacs.pool import share_out
 from batchage.progress import Progress
-from batchage.reports.film_lookup import film_of, standard_of, whole_rows
+from batchage.reports.film_lookup import film_of, reviewed_rows
 from batchage.results.decisions import apply_decisions
-from batchage.results.parts import as_frame
+from batchage.results.kept import standard_of
 from batchage.results.read import load_results
 from batchage.results.rows import Row
 from batchage.results.studies import FOR_BEST, STUDY, best_films
@@ -162,10 +162,8 @@ def _best_films_by_study(results: Path, since: date | None, outcome: Reported) -
 
 def _whole_rows(results: Path, studies: pl.DataFrame) -> Iterator[tuple[str, list[Row]]]:
     for some in studies.iter_slices(_ROWS_AT_ONCE):
-        stored = whole_rows(results, [path for paths in some["path"] for path in paths])
-        frame = as_frame(list(stored.values()))
-        frame = apply_decisions(results, frame).rows.with_columns(reportable=_REPORTABLE)
-        rows = {row["path"]: row for row in frame.to_dicts()}
+        frame = reviewed_rows(results, [path for paths in some["path"] for path in paths])
+        rows = {row["path"]: row for row in frame.with_columns(reportable=_REPORTABLE).to_dicts()}
         for study, paths in some.select("study_instance_uid", "path").iter_rows():
             yield study, [rows[path] for path in paths if path in rows]
 

@@ -103,7 +103,7 @@ def _naming_network_faults() -> Iterator[None]:
             ) from None
         if error.args and hasattr(error.args[0], "reason"):  # urllib3 could not connect
             raise UnreachableError("The PACS cannot be reached at that address.") from None
-        raise InterruptedRequestError("The PACS broke off or did not answer in time.") from None
+        raise InterruptedRequestError from None
 
 
 def _refusal(status: int) -> BatchageError:

@@ -12,13 +12,12 @@ from batchage.archive.reader import read
 from batchage.archive.walk import find_entry
 from batchage.arrays import Film
 from batchage.errors import BatchageError
+from batchage.results.decisions import apply_decisions
 from batchage.results.films import FILE
-from batchage.results.kept import kept_standard
-from batchage.results.read import list_parts, load_results, read_part
+from batchage.results.parts import as_frame, read_part
+from batchage.results.read import list_parts, load_results
 from batchage.results.rows import Row
 from batchage.sheets.names import LOOSE, fits
-from batchage.standards.standard import NamedStandard
-from batchage.standards.tw3 import TW3_ID
 
 _IDS = ("sop_instance_uid", "study_instance_uid", "accession_number")
 _MOST_NAMED = 5
@@ -68,8 +67,9 @@ def whole_rows(results: Path, paths: Sequence[str]) -> dict[str, Row]:
     raise BatchageError(f"{results} keeps changing. Try again when its run has ended.")
 
 
-def standard_of(results: Path, row: Row) -> NamedStandard:
-    return kept_standard(results, row["standard"] or TW3_ID)
+def reviewed_rows(results: Path, paths: Sequence[str]) -> pl.DataFrame:
+    """As `whole_rows`, with the readers' decisions applied."""
+    return apply_decisions(results, as_frame([*whole_rows(results, paths).values()])).rows
 
 
 def film_of(row: Row, side: int | None = None) -> Film | None:

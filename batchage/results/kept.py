@@ -5,6 +5,7 @@ from pathlib import Path
 
 from batchage.errors import BatchageError
 from batchage.results.layout import STANDARDS, side_file
+from batchage.results.rows import Row
 from batchage.results.store import Store
 from batchage.standards.standard import BUILT_IN, NamedStandard, digest_of, from_values, named
 from batchage.standards.tw3 import TW3_ID
@@ -29,6 +30,10 @@ def kept_standard(folder: Path, standard_id: str) -> NamedStandard:
         f"{path}, which holds the tables of the standard {standard_id}, is missing or changed. "
         "Restore it, or make a whole folder with `batchage rescore`."
     )
+
+
+def standard_of(folder: Path, row: Row) -> NamedStandard:
+    return kept_standard(folder, row["standard"] or TW3_ID)
 
 
 def _name(standard_id: str) -> str:

@@ -8,10 +8,9 @@ from PIL import Image, PngImagePlugin
 from batchage.errors import BatchageError
 from batchage.files import atomic_write
 from batchage.reports import film_wording as wording
-from batchage.reports.film_lookup import film_of, find_path, standard_of, whole_rows
+from batchage.reports.film_lookup import film_of, find_path, reviewed_rows
 from batchage.reports.film_picture import draw_picture
-from batchage.results.decisions import apply_decisions
-from batchage.results.parts import as_frame
+from batchage.results.kept import standard_of
 from batchage.results.read import load_results
 
 _MAKER = "batchage show"
@@ -37,11 +36,10 @@ def means_a_patient(results: Path, name: str) -> bool:
 def film_picture(results: Path, name: str) -> tuple[Image.Image, str]:
     """The picture of the film that `name` means, and its result in words."""
     path = find_path(results, name)
-    stored = whole_rows(results, [path]).get(path)
-    if stored is None:
+    rows = reviewed_rows(results, [path])
+    if rows.is_empty():
         raise BatchageError(f"The row of {path} has just been erased.")
-    rows = as_frame([stored])
-    [row] = apply_decisions(results, rows).rows.to_dicts()
+    [row] = rows.to_dicts()
     standard = standard_of(results, row)
     words = [wording.headline(row), *wording.particulars(row, standard)]
     try:
