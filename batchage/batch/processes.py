@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from threading import Thread
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _SECONDS_TO_DIE = 5  # a process that waits for a dead file server may take for ever
 # Looking for garbage would take a third of the time that the imports do.
 _WORKER = "import gc; gc.disable(); from batchage.batch.worker import main; main()"
+_CRASHED_ON_THE_GPU = "the GPU's worker dies as it starts. `batchage engines check` may say why."
 
 
 class ChildProcess:
@@ -84,6 +86,7 @@ class ProcessPool:
     def __init__(self, model: Path | None, backend: str) -> None:
         self.model, self.backend = model, backend
         self.workers: list[ChildProcess] = []
+        self._why_not_the_gpu: str | None = None
         self.inbox: queue.SimpleQueue[tuple[ChildProcess, Connection, Any]] = queue.SimpleQueue()
 
     def __enter__(self) -> Self:
@@ -97,8 +100,9 @@ class ProcessPool:
         self.workers.append(ChildProcess(self, load_now=True))
 
     def start(self, settings: "WorkerSettings", count: int, *, on_gpu: bool = False) -> None:
-        self.settings = settings
-        while len(self.workers) < count:
+        """On a GPU, one worker stands for all `count`, unless it has to fall back to the CPU."""
+        self.settings, self._count, self._may_fall_back = settings, count, self.backend == "auto"
+        while len(self.workers) < (1 if on_gpu else count):
             self.workers.append(ChildProcess(self))
         for worker in self.workers:
             worker.on_gpu = on_gpu
@@ -109,6 +113,7 @@ class ProcessPool:
             self.workers.pop().kill()
 
     def replies(self, seconds: float) -> Iterator[tuple[ChildProcess, "Reply"]]:
+        from batchage.backends.select import Backend
         from batchage.batch.messages import Lost
 
         try:
@@ -119,7 +124,21 @@ class ProcessPool:
         for worker, connection, reply in arrived:
             if worker not in self.workers or connection is not worker.connection:
                 continue  # from a process that has been replaced
-            if reply is None:
+            if worker.on_gpu and self._may_fall_back:  # this is its first reply
+                self._may_fall_back = False
+                if reply is None:
+                    self._fall_back(_CRASHED_ON_THE_GPU)
+                elif isinstance(reply, Backend) and not reply.on_gpu:
+                    self._fall_back(reply.why)
+            if isinstance(reply, Backend):
+                reply = replace(reply, why=self._why_not_the_gpu or reply.why)
+            elif reply is None:
                 reply = Lost.MEMORY if worker.was_killed() else Lost.CRASH
                 worker.restart()
             yield worker, reply
+
+    def _fall_back(self, why: str) -> None:
+        self.backend, self._why_not_the_gpu, self.workers[0].on_gpu = "cpu", why, False
+        while len(self.workers) < self._count:
+            self.workers.append(ChildProcess(self))
+            self.workers[-1].send(self.settings)

@@ -64,7 +64,7 @@ class Runner:
                     self.say(f"{str(error).rstrip('.')}. Going on with plain processes.")
             if pool is None:
                 stack.enter_context(processes)
-                processes.start(self.for_workers, 1 if on_gpu else workers, on_gpu=on_gpu)
+                processes.start(self.for_workers, workers, on_gpu=on_gpu)
             yield ("ray", pool) if pool else ("processes", processes)
 
     @contextmanager

@@ -18,6 +18,8 @@ from tests.support import GIRL, batchage, hand, rows_by_name, save
 
 BAD_SHAPE = (GIRL.film().shape[0] - 2, GIRL.film().shape[1])
 
+CRASH, FAILED = "ctypes.string_at(0)", "scoring_failed"
+
 SITE = """
 import ctypes, json, os, resource, sys, time
 
@@ -28,11 +30,13 @@ if "batchage" in sys.orig_argv or any("default_worker" in word for word in sys.o
     pretended = select.Backend("cpu", True, "a test")
     select.choose_backend = lambda name, *_: pretended if name == "auto" else choose(name)
     select.torch_can_use_gpu = lambda: False
-    cuda.gpus = lambda: (cuda.Gpu("declared", (9, 0), exclusive={exclusive}),) * 2
+    cuda.gpus = lambda: (cuda.Gpu("declared", (9, 0), exclusive={exclusive}),) * {gpus}
 
 if any("default_worker" in word for word in sys.orig_argv):
+    from batchage.archive import limits
     from batchage.hand.scorer import Scorer
 
+    limits.MAX_SECONDS_A_FILE = {seconds}
     assess, begin = Scorer.assess, Scorer.__init__
 
     def note(**facts):
@@ -43,12 +47,13 @@ if any("default_worker" in word for word in sys.orig_argv):
     def noted_begin(self, *arguments, **options):
         if os.environ.get("CUDA_VISIBLE_DEVICES"):  # not a reader's own, for the hand detector
             note(dumps=resource.getrlimit(resource.RLIMIT_CORE)[1])
+            {at_start}
         begin(self, *arguments, **options)
 
     def noted_assess(self, films, sexes):
         note(films=len(films))
         if any(film.shape == {bad_shape} for film in films):
-            ctypes.string_at(0)
+            {fault}
         while open({log!r}).read().count("dumps") < {scorers}:  # or the run might end without one
             time.sleep(0.1)
         time.sleep(0.2)  # so that calls pile up
@@ -62,10 +67,9 @@ if any("default_worker" in word for word in sys.orig_argv):
 """
 
 
-def run_on_gpus(base, *options, exclusive, scorers):
-    site = SITE.format(
-        exclusive=exclusive, scorers=scorers, log=str(base / "log"), bad_shape=BAD_SHAPE
-    )
+def run_on_gpus(base, *options, **machine):
+    usual = {"gpus": 2, "exclusive": False, "seconds": 120, "fault": CRASH, "at_start": "pass"}
+    site = SITE.format(log=str(base / "log"), bad_shape=BAD_SHAPE, **usual | machine)
     command = ["run", base / "export", "-o", base / "results", "--runner", "ray", *options]
     batchage(*command, env=os.environ | with_site(base / "site", site))
     return [json.loads(line) for line in (base / "log").read_text().splitlines()]
@@ -83,7 +87,7 @@ def test_a_film_that_kills_a_scorer_costs_one_row(base):
     invoke("run", base / "export", "-o", base / "on-the-cpu", "--backend", "cpu")
     log = run_on_gpus(base, "--workers", 4, "--scorers-per-gpu", 2, exclusive=True, scorers=2)
 
-    assert rows_by_name(base / "results")["03"]["reason"] == "scoring_failed"
+    assert rows_by_name(base / "results")["03"]["reason"] == FAILED
     found, expected = (stored(base / name) for name in ("results", "on-the-cpu"))
     assert found.slice(0, 3).equals(expected.slice(0, 3)) and found[4:].equals(expected[4:])
     # In exclusive mode a GPU has one scorer at a time, whatever was asked for.
@@ -94,7 +98,59 @@ def test_a_film_that_kills_a_scorer_costs_one_row(base):
     assert max(entry.get("films", 0) for entry in log) > 1  # calls of one film each were merged
 
 
-def test_scorers_are_spread_over_the_gpus(base):
-    log = run_on_gpus(base, "--workers", 4, "--scorers-per-gpu", 2, exclusive=False, scorers=4)
+def test_films_that_freeze_one_scorer_for_two_readers_cost_their_rows(tmp_path):
+    bad = radiograph(GIRL.film()[:-2], "bad", "F", 99)
+    for n in range(30):  # the first two chunks have 10 and 7 files
+        save(tmp_path / f"export/{n:02}", {0: bad, 5: hand(), 15: bad}.get(n, b"a report"))
+    run_on_gpus(tmp_path, "--workers", 2, gpus=1, scorers=1, seconds=8, fault="time.sleep(1000)")
+    rows = rows_by_name(tmp_path / "results")
+    assert [rows[n]["reason"] for n in ("00", "05", "15")] == [FAILED, None, FAILED]
+
+
+@pytest.mark.parametrize(("gpus", "options"), [(4, []), (2, ["--scorers-per-gpu", 2])])
+def test_scorers_are_spread_over_the_gpus(base, gpus, options):
+    log = run_on_gpus(base, "--workers", 4, *options, gpus=gpus, scorers=4)
     scorers = {entry["pid"]: entry["gpu"] for entry in log if entry["gpu"]}
-    assert Counter(scorers.values()) == {"0": 2, "1": 2}
+    assert Counter(scorers.values()) == {str(gpu): 4 // gpus for gpu in range(gpus)}
+
+
+def test_readers_score_for_themselves_if_the_scorer_dies_as_it_starts(base):
+    log = run_on_gpus(base, "--workers", 2, gpus=1, scorers=1, at_start=CRASH)
+    assert sum(entry.get("films", 0) for entry in log if not entry["gpu"]) == 16
+    assert [row["status"] for row in rows_by_name(base / "results").values()].count("ok") == 16
+
+
+WITHOUT_RAY = """
+import ctypes, os
+from batchage.backends import load, select
+
+choose, load_scorer = select.choose_backend, load.load_scorer
+
+def chosen(name, failures=None):
+    on_gpu = name == "auto" and not failures
+    return select.Backend("tensorrt", True, "a test") if on_gpu else choose(name, failures)
+
+def loaded(bundle, backend):
+    if backend.on_gpu:
+        {fault}
+    open({folder!r} + f"/worker-{{os.getpid()}}", "w").close()
+    return load_scorer(bundle, backend)
+
+select.choose_backend, load.load_scorer = chosen, loaded
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"), [(CRASH, "dies as it starts"), ("raise OSError", "no NVIDIA GPU")]
+)
+def test_a_small_run_falls_back_to_all_cores(tmp_path, fault, why):
+    for n in range(80):
+        save(tmp_path / f"export/{n:02}", hand(str(n)))
+    site = with_site(tmp_path / "site", WITHOUT_RAY.format(fault=fault, folder=str(tmp_path)))
+    command = ["run", tmp_path / "export", "-o", tmp_path / "results", "--workers", 2]
+    output = batchage(*command, env=os.environ | site | {"CUDA_VISIBLE_DEVICES": ""})
+    [line] = [line for line in output.splitlines() if "back end cpu" in line]
+    assert why in line
+    rows = rows_by_name(tmp_path / "results").values()
+    assert Counter((row["status"], row["backend"]) for row in rows) == {("ok", "cpu"): 80}
+    assert len(list(tmp_path.glob("worker-*"))) == 2

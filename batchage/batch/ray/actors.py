@@ -28,6 +28,7 @@ from batchage.scoring.films import DecodedFilm, FilmScorer
 
 _FILMS_A_CALL = 32  # the scorer merges calls, so small ones still fill the GPU
 _DEATHS_TO_BLAME = 2  # of a scorer, over one film or while it starts
+_WAITING, _SCORING = "waiting", "scoring"
 
 
 class WorkerActor:
@@ -55,19 +56,19 @@ class GpuScorerActor:
     def __init__(self, model: Path, backend: str) -> None:
         set_up_process()
         self._model, self._backend = model, backend
-        self._gpu = threading.Lock()
+        self._gpu, self._loading = threading.Lock(), threading.Lock()
         self._waiting: list[tuple[Sequence[DecodedFilm], Future[list[Row]]]] = []
 
     def backend(self) -> Backend:
-        with self._gpu:
-            return self._films.backend
+        self._load()
+        return self._films.backend
 
     def score(self, films: Sequence[DecodedFilm]) -> list[Row]:
+        self._load()
         mine: Future[list[Row]] = Future()
         self._waiting.append((films, mine))
         with self._gpu:
             if not mine.done():
-                self._films.load()  # if this raises, each call that waits comes to raise too
                 calls = [self._waiting.pop(0) for _ in range(len(self._waiting))]
                 rows = iter(self._score([film for its_films, _ in calls for film in its_films]))
                 for its_films, result in calls:
@@ -75,13 +76,18 @@ class GpuScorerActor:
         return mine.result()
 
     def score_alone(self, film: DecodedFilm, witness: Path) -> list[Row]:
-        """`witness` is empty unless this process dies over this very film."""
+        """`witness` tells how far this call had come if the process dies."""
+        self._load()
+        witness.write_text(_WAITING)
         with self._gpu:
-            self._films.load()
-            witness.write_text("begun")
+            witness.write_text(_SCORING)
             rows = self._score([film])
-            witness.write_text("")
+            witness.write_text(_WAITING)
             return rows
+
+    def _load(self) -> None:
+        with self._loading:
+            self._films.load()
 
     def _score(self, films: Sequence[DecodedFilm]) -> list[Row]:
         try:
@@ -124,14 +130,17 @@ class _SharedScorer(FilmScorer):
 
     def _score_alone(self, film: DecodedFilm) -> Row:
         """No columns if the film kills the scorer. A death over another's film does not count."""
-        deaths, deadline = 0, time.monotonic() + 3 * limits.MAX_SECONDS_A_FILE
+        deaths, last_seen = 0, time.monotonic()
         while deaths < _DEATHS_TO_BLAME:
             with tempfile.NamedTemporaryFile() as witness:
                 score = self._actor.score_alone.options(max_task_retries=0)
                 if rows := self._wait(score.remote(film, Path(witness.name))):
                     return rows[0]
-                deaths += bool(witness.read())
-            if time.monotonic() > deadline:
+                state = witness.read().decode()
+            deaths += state == _SCORING
+            if state:  # it had started, so a film was at fault
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > 3 * limits.MAX_SECONDS_A_FILE:
                 raise BatchageError("The GPU's scorer keeps dying. Try `batchage engines check`.")
             time.sleep(0.5)  # while it restarts
         return {}
