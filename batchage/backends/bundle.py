@@ -45,6 +45,13 @@ class Bundle:
     def graph_hash(self, network: str) -> str:
         return str(self.manifest["sha256"][self.graph(network).name])
 
+    def read_graph(self, network: str) -> bytes:
+        """Checked again, since what is compiled from it is cached under its hash."""
+        graph = self.graph(network).read_bytes()
+        if hashlib.sha256(graph).hexdigest() != self.graph_hash(network):
+            raise BatchageError(f"{self.graph(network)} changed after the model was loaded.")
+        return graph
+
     def weights(self, network: str) -> Path:
         return self.folder / f"{network}.safetensors"
 

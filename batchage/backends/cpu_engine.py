@@ -10,6 +10,7 @@ import numpy as np
 from batchage.arrays import Array
 from batchage.backends import plan_cache
 from batchage.backends.bundle import Bundle
+from batchage.errors import BatchageError
 
 # OpenVINO reports each import to its maker unless this package is missing.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -59,7 +60,10 @@ class CpuEngine:
     def _start_grouping(self) -> None:
         """Only if this processor gives a view the same bits in a group as alone."""
         self._until_grouping = np.inf
-        request = self._load(_GROUP)
+        try:
+            request = self._load(_GROUP)
+        except (OSError, BatchageError):  # the model's folder has gone or changed
+            return
         group = [np.resize(array, (_GROUP, *array.shape[1:])) for array in self._examples]
         if all(map(np.array_equal, self._infer(request, group, slice(None)), self(*group))):
             self._requests[_GROUP] = request
@@ -70,7 +74,7 @@ class CpuEngine:
         if plan := plan_cache.read_plan(key):
             with suppress(RuntimeError):
                 return _Request(_CORE.import_model(plan, "CPU", _SETTINGS))
-        model = _CORE.read_model(self._bundle.graph(self._network))
+        model = _CORE.read_model(self._bundle.read_graph(self._network))
         examples = dict(zip(self._inputs, self._examples, strict=True))
         model.reshape({p.any_name: [count, *examples[p.any_name].shape[1:]] for p in model.inputs})
         compiled = _CORE.compile_model(model, "CPU", _SETTINGS)

@@ -4,18 +4,20 @@ import fcntl
 import hashlib
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from batchage.errors import BatchageError
-from batchage.files import atomic_write
+from batchage.files import UNFINISHED_SUFFIX, atomic_write
 
 Loaded = TypeVar("Loaded")
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _MOST_KEPT = 16  # of a family; the CPU engine has four for a model
+_SECONDS_TO_WRITE = 600
 
 
 def cache_folder() -> Path:
@@ -84,6 +86,9 @@ def keep_recent(key: str, plan: bytes, family: str) -> None:
         _write(key, plan)
         for old in sorted(cache_folder().glob(f"{family}*"), key=os.path.getmtime)[:-_MOST_KEPT]:
             old.unlink()
+        for unfinished in cache_folder().glob(f".*{UNFINISHED_SUFFIX}"):  # of a killed worker
+            if time.time() - unfinished.stat().st_mtime > _SECONDS_TO_WRITE:
+                unfinished.unlink()
 
 
 def _write(key: str, plan: bytes) -> None:

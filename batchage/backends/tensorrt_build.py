@@ -1,6 +1,5 @@
 """Turn a bundle's ONNX graphs into plans, with TensorRT 10, 11 or RTX."""
 
-import hashlib
 import importlib
 import re
 from functools import cache
@@ -56,9 +55,7 @@ class TensorRt:
 
     def build(self, bundle: Bundle, network: str, gpu: Gpu | None) -> bytes:
         own = self._specific_to(gpu)
-        graph = bundle.graph(network).read_bytes()
-        if hashlib.sha256(graph).hexdigest() != bundle.graph_hash(network):
-            raise BatchageError(f"{bundle.graph(network)} changed after the model was loaded.")
+        graph = bundle.read_graph(network)
         builder = self.start("Builder")
         # Precision comes from the graph's types. TensorRT 10 needs this flag for that.
         flags = 1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from batchage.backends import cpu_engine, plan_cache
 from batchage.backends.bundle import NETWORKS, load_bundle
 from batchage.backends.cpu_engine import CpuEngine
+from batchage.errors import BatchageError
 from tests.backends.helpers import alter_weights
 from tests.backends.models import varied_inputs
 
@@ -45,6 +47,22 @@ def test_a_model_never_gets_the_plan_of_another(shipped, copied):
     ours = CpuEngine(shipped, "keypoints")(*inputs)
     alter_weights(copied, "keypoints", 1.5)
     assert not same(CpuEngine(load_bundle(copied), "keypoints")(*inputs), ours)
+
+
+def test_a_graph_that_changes_after_loading_is_not_cached_as_the_first(copied):
+    bundle = load_bundle(copied)
+    alter_weights(copied, "stages", 1.02)
+    with pytest.raises(BatchageError, match="changed after the model was loaded"):
+        CpuEngine(bundle, "stages")
+    assert plan_cache.cached_keys() == []
+
+
+def test_an_engine_outlives_its_folder(copied, monkeypatch):
+    monkeypatch.setattr(cpu_engine, "_VIEWS_BEFORE_GROUPING", 7)
+    bundle = load_bundle(copied)
+    engine, views = CpuEngine(bundle, "keypoints"), varied_inputs(bundle, "keypoints", 6)
+    shutil.rmtree(copied)
+    assert same(engine(*views), engine(*views))
 
 
 @pytest.mark.parametrize("fault", ["cut short", "not for OpenVINO"])

@@ -8,6 +8,7 @@ import pytest
 
 from batchage.backends import plan_cache
 from batchage.errors import BatchageError
+from batchage.files import UNFINISHED_SUFFIX
 
 # Reports when it is about to ask for the plan and when it builds; a build lasts until stdin ends.
 WORKER = """
@@ -158,3 +159,11 @@ def test_only_the_newest_of_a_family_are_kept():
         plan_cache.keep_recent(f"cpu_{n:02}", b"plan", "cpu_")
         os.utime(plan_cache.plan_path(f"cpu_{n:02}"), (n, n))
     assert plan_cache.cached_keys() == [*(f"cpu_{n:02}" for n in range(5, 21)), "stages_tensorrt"]
+
+
+def test_what_a_killed_writer_left_is_removed_in_time(cache):
+    cache.mkdir(parents=True)
+    old, new = (cache / f".{name}{UNFINISHED_SUFFIX}" for name in ("old", "new"))
+    old.touch(), new.touch(), os.utime(old, (0, 0))
+    plan_cache.keep_recent("cpu_1", b"plan", "cpu_")
+    assert (old.exists(), new.exists()) == (False, True)
