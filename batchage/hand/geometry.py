@@ -13,7 +13,9 @@ from batchage.arrays import Array, Film
 BORDER_CONSTANT, BORDER_REPLICATE = 0, 1
 LEAST_SPREAD = 0.5  # grey levels; keeps the noise of a blank image small
 
-_BAND = 16  # rows of a resized image that one matrix product makes
+_BAND = 8  # rows of a resized image that one matrix product makes
+# OpenBLAS spreads more multiplications than this over threads, and their number changes the bits.
+_LARGEST_PRODUCT = 2**18
 
 
 def affine(*entries: Array | float) -> Array:
@@ -92,8 +94,11 @@ def _with_rows(image: Array, count: int) -> Array:
     """Matrix products give the values of Pillow's bilinear resizing in a third of its time."""
     starts, weights = _triangle_filter(len(image), count)
     bands = np.empty((len(starts), _BAND, image.shape[1]), np.float32)
-    for start, matrix, band in zip(starts, weights, bands, strict=True):
-        np.matmul(matrix, image[start : start + matrix.shape[1]], out=band)
+    width = max(1, _LARGEST_PRODUCT // weights[0].size)
+    for left in range(0, image.shape[1], width):
+        strip, parts = image[:, left : left + width], bands[..., left : left + width]
+        for start, matrix, part in zip(starts, weights, parts, strict=True):
+            np.matmul(matrix, strip[start : start + matrix.shape[1]], out=part)
     return bands.reshape(-1, image.shape[1])[:count]
 
 

@@ -1,5 +1,9 @@
 """Work on whole batches against the same work on one hand, or NumPy's general routines."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -34,6 +38,26 @@ def test_resizing_to_any_shape_agrees_with_pillow():
         image = rng.uniform(0, 255, before).astype(np.float32)
         expected = Image.fromarray(image).resize(after[::-1], Image.Resampling.BILINEAR)
         np.testing.assert_allclose(geometry.resized(image, tuple(after)), expected, atol=1e-3)
+
+
+RESIZE_LARGE_FILMS = """
+import zlib, numpy as np
+from batchage.hand.geometry import reduce
+
+rng = np.random.default_rng(0)
+for _ in range(40):
+    film = rng.integers(0, 256, rng.integers(300, 1800, 2), np.uint8)
+    print(zlib.crc32(reduce(film, rng.uniform(0.03, 1))))
+"""
+
+
+def test_resizing_gives_the_same_bits_in_a_program_with_several_threads():
+    command = [sys.executable, "-c", RESIZE_LARGE_FILMS]
+    one, several = (
+        subprocess.check_output(command, env=os.environ | {"OPENBLAS_NUM_THREADS": threads})
+        for threads in "14"
+    )
+    assert one == several
 
 
 @pytest.mark.parametrize("kind", CROPPERS)
