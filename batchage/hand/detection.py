@@ -14,8 +14,9 @@ SIZE = 160  # pixels across the detector's view
 
 # Below this, a film is not searched. The faintest hand among the val films, in any pose, has 0.14.
 FAINTEST = 0.1
-# A preview needs this in one of two looks. The faintest val hand has 0.26.
-WORTH_DECODING = 0.2
+# A preview's scores. Of the val films in any pose, these let 15% of non-hands through, and 99.8%
+# of another hospital's hands, counting those that cannot be scored.
+WORTH_ANOTHER_LOOK, WORTH_DECODING = 0.07, 0.15
 _ANOTHER = 0.15  # the least for a film's further hands
 _MOST_HANDS = 4
 _NEIGHBOURS = [(row, column) for row in range(3) for column in range(3)]

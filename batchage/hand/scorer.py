@@ -14,7 +14,7 @@ from batchage.hand import refusal
 from batchage.hand.anatomy import REGION_OF_BONE
 from batchage.hand.assessment import Assessment
 from batchage.hand.companions import one_result
-from batchage.hand.detection import FAINTEST, WORTH_DECODING, as_film, highest_score
+from batchage.hand.detection import WORTH_ANOTHER_LOOK, WORTH_DECODING, as_film, highest_score
 from batchage.hand.host_viewer import HostViewer
 from batchage.hand.interval import Interval
 from batchage.hand.locate import Landmarks, Search
@@ -68,7 +68,7 @@ class Scorer:
         if not batch.detects:
             return True
         score = highest_score(batch)
-        if FAINTEST <= score < WORTH_DECODING:  # a hand that is faint one way is plainer another
+        if WORTH_ANOTHER_LOOK <= score < WORTH_DECODING:  # a faint hand may be plainer another way
             score = highest_score(self._viewer.hold([255 - film[::-1, ::-1]]))
         return score >= WORTH_DECODING
 
