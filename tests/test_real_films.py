@@ -5,9 +5,9 @@ import polars as pl
 import pytest
 
 from batchage.backends.bundle import shipped_folder
-from batchage.hand import locate
+from batchage.hand import geometry, locate
 from batchage.standards.tw3 import TW3
-from tests.hand.film_changes import HARMFUL, HARMLESS
+from tests.hand.film_changes import HARMFUL, HARMLESS, quarter_of_the_frame, turned
 from tests.support import read_file
 
 
@@ -67,6 +67,20 @@ def test_other_body_parts_get_no_age(data, scorer):
     index = pl.read_csv(data / "non-hands/index.csv").filter(split="val")
     films = [read_file(data / "non-hands" / name).film for name in index["file"]]
     assert {a.refusal.reason for a in scorer.assess(films, ["M"] * len(films))} == {"no_hand"}
+
+
+def test_a_preview_passes_faint_hands_and_turns_most_other_parts_away(data, scorer, hands):
+    def passes(film):
+        shape = np.rint(np.multiply(film.shape, 120 / max(film.shape))).astype(int)
+        return scorer.may_show_hand(geometry.resized(film, tuple(shape)))
+
+    rng = np.random.default_rng(0)
+    for film, *_ in hands:
+        small = quarter_of_the_frame(turned(film, None, rng), None, rng)
+        assert passes(small) and passes(255 - small)
+    index = pl.read_csv(data / "non-hands/index.csv").filter(split="val")
+    others = index.filter(pl.col("part") != "hand_oblique")["file"]
+    assert np.mean([passes(read_file(data / "non-hands" / name).film) for name in others]) < 0.12
 
 
 def test_searches_are_spared_where_they_would_find_nothing_new(data, scorer, monkeypatch):

@@ -8,15 +8,16 @@ from batchage.arrays import Array, Film
 from batchage.hand.anatomy import MEAN_HAND
 from batchage.hand.geometry import apply, shift, square_around, stretch, turn
 from batchage.hand.sampling import plan_views
-from batchage.hand.viewer import Batch
+from batchage.hand.viewer import Batch, Viewer
 
 SIZE = 160  # pixels across the detector's view
 
 # Below this, a film is not searched. The faintest hand among the val films, in any pose, has 0.14.
-FAINTEST = 0.1
-# A preview's scores. Of the val films in any pose, these let 15% of non-hands through, and 99.8%
-# of another hospital's hands, counting those that cannot be scored.
-WORTH_ANOTHER_LOOK, WORTH_DECODING = 0.07, 0.15
+_FAINTEST = 0.1
+# For a preview, chosen on val films in hard poses. The faintest hand that could be scored had 0.11
+# at the first look, and each had 0.4 at one of the three. One non-hand in ten gets through.
+_WORTH_A_CLOSE_LOOK, _ENOUGH_AT_FIRST, _ENOUGH_LATER = 0.06, 0.25, 0.3
+_CLOSE_UP = shift(0, -0.5) @ stretch(2.2, 2.2)  # in hand space
 _ANOTHER = 0.15  # the least for a film's further hands
 _MOST_HANDS = 4
 _NEIGHBOURS = [(row, column) for row in range(3) for column in range(3)]
@@ -31,19 +32,44 @@ class Detections(NamedTuple):
 
 
 def detect_hands(batch: Batch) -> Detections:
+    frames = square_around(batch.shapes)
+    return _read(frames, *_look(batch, np.arange(len(frames)), frames), _FAINTEST)
+
+
+def may_show_hand(viewer: Viewer, preview: Array) -> bool:
+    """A faint hand becomes plain when it is enlarged and turned upright, or else in negative."""
+    if (film := _as_film(preview)) is None or not (batch := viewer.hold([film])).detects:
+        return True
+    only, frame = np.zeros(1, int), square_around(batch.shapes)
+    centres, placements = _look(batch, only, frame)
+    if (first := centres.max()) < _WORTH_A_CLOSE_LOOK:
+        return False
+    if not first < _ENOUGH_AT_FIRST:
+        return True
+    films, _, poses = _read(frame, centres, placements, 0)
+    later = _look(batch, films, poses @ _CLOSE_UP)[0].max()
+    if later < _ENOUGH_LATER and first >= _FAINTEST:
+        later = _look(viewer.hold([255 - film[::-1, ::-1]]), only, frame)[0].max()
+    return bool(later >= _ENOUGH_LATER)
+
+
+def _look(batch: Batch, films: Array, windows: Array) -> list[Array]:
+    return batch.detections(plan_views(batch.shapes, films, windows, SIZE))
+
+
+def _read(frames: Array, centres: Array, placements: Array, faintest: float) -> Detections:
     """The network scores each cell of a grid for holding a hand's centre.
 
     Its placements say where in the cell the centre lies (x and y), the log of the hand's length as
     a share of the view, and the direction of its fingers (x and y).
     """
-    frames, centres, placements = _look(batch)
     count, cells = len(frames), centres.shape[-1]
     padded = np.pad(centres[:, 0], [(0, 0), (1, 1), (1, 1)])
     around = np.max([padded[:, r : r + cells, c : c + cells] for r, c in _NEIGHBOURS], axis=0)
     peaks = np.where(centres[:, 0] == around, around, 0).reshape(count, -1)
     order = np.argsort(-peaks, axis=1, kind="stable")[:, :_MOST_HANDS]
     scores = np.take_along_axis(peaks, order, axis=1)
-    films, ranks = np.nonzero(scores >= [FAINTEST, *[_ANOTHER] * (_MOST_HANDS - 1)])
+    films, ranks = np.nonzero(scores >= [faintest, *[_ANOTHER] * (_MOST_HANDS - 1)])
     row, column = np.divmod(order[films, ranks], cells)
     x, y, log_length, along_x, along_y = placements[films, :, row, column].astype(float).T
     length = np.exp(log_length.clip(-3, 1))
@@ -56,23 +82,12 @@ def detect_hands(batch: Batch) -> Detections:
     return Detections(films, scores[films, ranks], frames[films] @ in_view)
 
 
-def highest_score(batch: Batch) -> float:
-    """How sure the detector is of any hand at all."""
-    return float(_look(batch)[1].max())
-
-
-def _look(batch: Batch) -> list[Array]:
-    """The square around each film, and the network's outputs for it."""
-    frames, films = square_around(batch.shapes), np.arange(len(batch.films))
-    return [frames, *batch.detections(plan_views(batch.shapes, films, frames, SIZE))]
-
-
 def rough_points(poses: Array) -> Array:
     """The landmarks of an average hand in each pose."""
     return apply(poses, MEAN_HAND)
 
 
-def as_film(preview: Array) -> Film | None:
+def _as_film(preview: Array) -> Film | None:
     """Stored values on the scale of a film, or None where a few of them hide all the rest."""
     ranked = np.sort(preview[::2, ::2], axis=None)  # far quicker than np.percentile
     low, least, most, high = (ranked[int(q * len(ranked))] for q in (0.005, 0.03, 0.97, 0.998))

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchage.arrays import Array, Film
-from batchage.hand import refusal
+from batchage.hand import detection, refusal
 from batchage.hand.anatomy import REGION_OF_BONE
 from batchage.hand.assessment import Assessment
 from batchage.hand.companions import one_result
-from batchage.hand.detection import WORTH_ANOTHER_LOOK, WORTH_DECODING, as_film, highest_score
 from batchage.hand.host_viewer import HostViewer
 from batchage.hand.interval import Interval
 from batchage.hand.locate import Landmarks, Search
@@ -62,15 +61,7 @@ class Scorer:
 
     def may_show_hand(self, preview: Array) -> bool:
         """A cheap look at a small copy of a file's stored values. In doubt, it says yes."""
-        if (film := as_film(preview)) is None:
-            return True
-        batch = self._viewer.hold([film])
-        if not batch.detects:
-            return True
-        score = highest_score(batch)
-        if WORTH_ANOTHER_LOOK <= score < WORTH_DECODING:  # a faint hand may be plainer another way
-            score = highest_score(self._viewer.hold([255 - film[::-1, ::-1]]))
-        return score >= WORTH_DECODING
+        return detection.may_show_hand(self._viewer, preview)
 
     def assess(self, films: Sequence[Film], sexes: Sequence[str | None]) -> list[Assessment]:
         if len(films) != len(sexes):
