@@ -17,7 +17,8 @@ def jitter(rng: Generator, *, move: float, degrees: float, zoom: float, aspect: 
 
 def vary_exposure(image: Array, rng: Generator) -> Array:
     """Another grey curve, sharpness and noise level, on the scale of 0 to 255."""
-    image = 255 * (image.astype(np.float32) / 255) ** float(np.exp(rng.normal(0, 0.25)))
+    image = image.astype(np.float32).clip(0, 255)  # rounded to just under 0, a power would be NaN
+    image = 255 * (image / 255) ** float(np.exp(rng.normal(0, 0.25)))
     if rng.random() < 0.5:
         blurred = cv2.GaussianBlur(image, (0, 0), rng.uniform(0.6, 1.6))
         image = image + rng.uniform(-0.9, 0.6) * (blurred - image)
