@@ -33,7 +33,8 @@ class Detections(NamedTuple):
 
 def detect_hands(batch: Batch) -> Detections:
     frames = square_around(batch.shapes)
-    return _read(frames, *_look(batch, np.arange(len(frames)), frames), _FAINTEST)
+    centres, placements = _look(batch, np.arange(len(frames)), frames)
+    return _read(frames, centres, placements, _FAINTEST)
 
 
 def may_show_hand(viewer: Viewer, preview: Array) -> bool:
