@@ -118,24 +118,29 @@ class Dispatcher:
     def _hear(self, worker: WorkerHandle, reply: Reply) -> Done:
         chunk = self._busy.pop(worker, None)
         self._due.pop(worker, None)
-        where = f"Node {worker.node}" if worker.node else ""
         match reply:
             case Failed(message):
-                raise BatchageError(f"{where}: {message}" if where else message)
+                raise BatchageError(f"Node {worker.node}: {message}" if worker.node else message)
             case Backend():
                 self._idle.append(worker)
-                self._backends[worker] = reply.label
                 del self._failed_starts[worker]
-                self._announce(f"{where or 'This machine'}, back end {reply.label}: {reply.why}")
+                self._note_backend(worker, reply)
             case Worked():
                 assert chunk
                 self._idle.append(worker)
+                if reply.new_backend:
+                    self._note_backend(worker, reply.new_backend)
                 return self._after_work(worker, chunk, reply)
             case Lost() if chunk:
                 return self._after_loss(worker, chunk, reply)
             case Lost():
                 self._after_idle_loss(worker, reply)
         return 0, []
+
+    def _note_backend(self, worker: WorkerHandle, backend: Backend) -> None:
+        self._backends[worker] = backend.label
+        where = f"Node {worker.node}" if worker.node else "This machine"
+        self._announce(f"{where}, back end {backend.label}: {backend.why}")
 
     def _after_work(self, worker: WorkerHandle, chunk: Chunk, worked: Worked) -> Done:
         if not self._reach.trusts(worked, worker.node):

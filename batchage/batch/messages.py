@@ -48,6 +48,7 @@ class Worked:
     rows: list[dict[str, Any]] = field(default_factory=list)
     # Files that are not as they were listed, with the size that the worker finds, if any.
     unlike_listed: list[tuple[Entry, int | None]] = field(default_factory=list)
+    new_backend: Backend | None = None  # if the worker had to give up the one that it named
 
 
 @dataclass(frozen=True)

@@ -48,11 +48,14 @@ class Worker:
         return films.backend
 
     def _work(self, chunk: Chunk) -> Worked:
+        backend = self._files.films.backend
         if chunk.depth is Depth.SCORES:
             rows = self._files.score(_while_in_time(chunk))
         else:
             rows = self._files.read_only(_while_in_time(chunk), pixels=chunk.depth is Depth.PIXELS)
         worked = Worked(len(rows), [row for row in rows if row])
+        if self._files.films.backend != backend:
+            worked.new_backend = self._files.films.backend
         for number, (entry, row) in enumerate(zip(chunk.entries, rows, strict=False)):
             unreached = row and row.get("reason") in TRANSIENT
             if not entry.fault and (unreached or number == 0):

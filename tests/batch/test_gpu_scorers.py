@@ -26,9 +26,11 @@ import ctypes, json, os, resource, sys, time
 if "batchage" in sys.orig_argv or any("default_worker" in word for word in sys.orig_argv):
     from batchage.backends import cuda, select
 
-    choose = select.choose_backend
     pretended = select.Backend("cpu", True, "a test")
-    select.choose_backend = lambda name, *_: pretended if name == "auto" else choose(name)
+    unfailed = lambda name, failures=None: name == "auto" and not failures
+    select.choose_backend = lambda *asked: (
+        pretended if unfailed(*asked) else select.Backend("cpu", False, str(asked))
+    )
     select.torch_can_use_gpu = lambda: False
     cuda.gpus = lambda: (cuda.Gpu("declared", (9, 0), exclusive={exclusive}),) * {gpus}
 
@@ -38,6 +40,7 @@ if any("default_worker" in word for word in sys.orig_argv):
 
     limits.MAX_SECONDS_A_FILE = {seconds}
     assess, begin = Scorer.assess, Scorer.__init__
+    first_try = lambda tries=iter([True]): next(tries, False)  # in this process
 
     def note(**facts):
         facts |= dict(pid=os.getpid(), gpu=os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -71,7 +74,9 @@ def run_on_gpus(base, *options, **machine):
     usual = {"gpus": 2, "exclusive": False, "seconds": 120, "fault": CRASH, "at_start": "pass"}
     site = SITE.format(log=str(base / "log"), bad_shape=BAD_SHAPE, **usual | machine)
     command = ["run", base / "export", "-o", base / "results", "--runner", "ray", *options]
-    batchage(*command, env=os.environ | with_site(base / "site", site))
+    (base / "output").write_text(
+        batchage(*command, env=os.environ | with_site(base / "site", site))
+    )
     return [json.loads(line) for line in (base / "log").read_text().splitlines()]
 
 
@@ -117,6 +122,28 @@ def test_scorers_are_spread_over_the_gpus(base, gpus, options):
 def test_readers_score_for_themselves_if_the_scorer_dies_as_it_starts(base):
     log = run_on_gpus(base, "--workers", 2, gpus=1, scorers=1, at_start=CRASH)
     assert sum(entry.get("films", 0) for entry in log if not entry["gpu"]) == 16
+    assert [row["status"] for row in rows_by_name(base / "results").values()].count("ok") == 16
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [("raise OSError('off the bus')", "failed to start (off the bus)"), (CRASH, "keeps dying")],
+)
+def test_readers_score_for_themselves_if_the_gpu_is_lost_during_the_run(base, fault, why):
+    save(base / "export/00", radiograph(GIRL.film()[:-2], "first", "F", 99))
+    lost = repr(str(base / "lost"))
+    log = run_on_gpus(
+        base,
+        "--workers=1",
+        gpus=1,
+        scorers=1,
+        seconds=8,
+        fault=f"if not os.path.exists({lost}): os.mkdir({lost}); {CRASH}",
+        at_start=f"if os.path.exists({lost}) and first_try(): {fault}",
+    )
+    assert why in (base / "output").read_text()
+    # The rest were on their way to the scorer already.
+    assert sum(entry.get("films", 0) for entry in log if not entry["gpu"]) >= 14
     assert [row["status"] for row in rows_by_name(base / "results").values()].count("ok") == 16
 
 

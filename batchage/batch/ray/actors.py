@@ -30,6 +30,9 @@ _FILMS_A_CALL = 32  # the scorer merges calls, so small ones still fill the GPU
 _DEATHS_TO_BLAME = 2  # of a scorer, over one film or while it starts
 _WAITING, _SCORING = "waiting", "scoring"
 
+# With the rows comes their back end, since a scorer that was restarted may have lost its GPU.
+_Scored = tuple[list[Row], Backend]
+
 
 class WorkerActor:
     """Reads on one core. It scores there too, unless it is given a GPU's scorer on its node."""
@@ -63,7 +66,7 @@ class GpuScorerActor:
         self._load()
         return self._films.backend
 
-    def score(self, films: Sequence[DecodedFilm]) -> list[Row]:
+    def score(self, films: Sequence[DecodedFilm]) -> _Scored:
         self._load()
         mine: Future[list[Row]] = Future()
         self._waiting.append((films, mine))
@@ -73,9 +76,9 @@ class GpuScorerActor:
                 rows = iter(self._score([film for its_films, _ in calls for film in its_films]))
                 for its_films, result in calls:
                     result.set_result([next(rows) for _ in its_films])
-        return mine.result()
+        return mine.result(), self._films.backend
 
-    def score_alone(self, film: DecodedFilm, witness: Path) -> list[Row]:
+    def score_alone(self, film: DecodedFilm, witness: Path) -> _Scored:
         """`witness` tells how far this call had come if the process dies."""
         self._load()
         witness.write_text(_WAITING)
@@ -83,7 +86,7 @@ class GpuScorerActor:
             witness.write_text(_SCORING)
             rows = self._score([film])
             witness.write_text(_WAITING)
-            return rows
+            return rows, self._films.backend
 
     def _load(self) -> None:
         with self._loading:
@@ -112,10 +115,7 @@ class _SharedScorer(FilmScorer):
         try:
             found: Backend = ray.get(self._actor.backend.remote())
         except RayActorError:
-            why = "the GPU's scorer dies as it starts. `batchage engines check` may say why."
-            if not self._may_fall_back:
-                raise BatchageError(f"Nothing was scored, since {why}") from None
-            return replace(super().backend, why=why)
+            return self._without_the_gpu("dies as it starts")
         return found  # not on the GPU where the node has no library that can use it
 
     @property
@@ -132,6 +132,8 @@ class _SharedScorer(FilmScorer):
         """No columns if the film kills the scorer. A death over another's film does not count."""
         deaths, last_seen = 0, time.monotonic()
         while deaths < _DEATHS_TO_BLAME:
+            if not self.backend.on_gpu:
+                return self.score([film])[0]
             with tempfile.NamedTemporaryFile() as witness:
                 score = self._actor.score_alone.options(max_task_retries=0)
                 if rows := self._wait(score.remote(film, Path(witness.name))):
@@ -141,14 +143,21 @@ class _SharedScorer(FilmScorer):
             if state:  # it had started, so a film was at fault
                 last_seen = time.monotonic()
             elif time.monotonic() - last_seen > 3 * limits.MAX_SECONDS_A_FILE:
-                raise BatchageError("The GPU's scorer keeps dying. Try `batchage engines check`.")
+                self.backend = self._without_the_gpu("keeps dying")
             time.sleep(0.5)  # while it restarts
         return {}
+
+    def _without_the_gpu(self, fault: str) -> Backend:
+        why = f"GPU's scorer {fault}. `batchage engines check` may say why."
+        if not self._may_fall_back:
+            raise BatchageError(f"The {why}") from None
+        return replace(super().backend, why=f"the {why}")
 
     def _wait(self, call: Any) -> list[Row] | None:
         """None if the scorer has died. One that is frozen is killed, so that Ray restarts it."""
         try:
-            rows: list[Row] = ray.get(call, timeout=limits.MAX_SECONDS_A_FILE)
+            scored: _Scored = ray.get(call, timeout=limits.MAX_SECONDS_A_FILE)
+            rows, self.backend = scored
             return rows
         except GetTimeoutError:
             ray.kill(self._actor, no_restart=False)
