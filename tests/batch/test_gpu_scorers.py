@@ -26,11 +26,12 @@ import ctypes, json, os, resource, sys, time
 if "batchage" in sys.orig_argv or any("default_worker" in word for word in sys.orig_argv):
     from batchage.backends import cuda, select
 
-    pretended = select.Backend("cpu", True, "a test")
-    unfailed = lambda name, failures=None: name == "auto" and not failures
-    select.choose_backend = lambda *asked: (
-        pretended if unfailed(*asked) else select.Backend("cpu", False, str(asked))
-    )
+    def chosen(name, failures=None):
+        if failures:
+            return select.Backend("cpu", False, str(failures))
+        return select.Backend("cpu", True, "a test") if name == "auto" else choose(name)
+
+    choose, select.choose_backend = select.choose_backend, chosen
     select.torch_can_use_gpu = lambda: False
     cuda.gpus = lambda: (cuda.Gpu("declared", (9, 0), exclusive={exclusive}),) * {gpus}
 
@@ -142,7 +143,7 @@ def test_readers_score_for_themselves_if_the_gpu_is_lost_during_the_run(base, fa
         at_start=f"if os.path.exists({lost}) and first_try(): {fault}",
     )
     assert why in (base / "output").read_text()
-    # The rest were on their way to the scorer already.
+    # Two of the 16 were on their way to the scorer already.
     assert sum(entry.get("films", 0) for entry in log if not entry["gpu"]) >= 14
     assert [row["status"] for row in rows_by_name(base / "results").values()].count("ok") == 16
 
