@@ -18,7 +18,7 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import as_pixel_options, convert_color_space, get_decoder
 
 from batchage.archive import limits
-from batchage.archive.dicom import code, is_big_endian, numbers, text
+from batchage.archive.dicom import code, is_big_endian, is_monochrome, numbers, text
 from batchage.archive.header import LOSSY_SYNTAXES
 from batchage.arrays import Array
 from batchage.reasons import NotScored
@@ -299,11 +299,23 @@ def _decode_uncompressed(dataset: Dataset) -> Array:
     big = is_big_endian(dataset)
     if len(dataset.PixelData) >= (dataset.Rows + 1) * _row_bytes(dataset):
         _require_right_width(dataset, ">" if big else "<")
+    if not big and _is_plain_grey(dataset):  # pydicom would take as long as reading the file does
+        word = f"<{'ui'[dataset.PixelRepresentation]}{dataset.BitsAllocated // 8}"
+        return np.ndarray((dataset.Rows, dataset.Columns), word, dataset.PixelData)
     options = _pixel_options(dataset)
     options |= {"correct_unused_bits": False, "view_only": True}
     options["pixel_vr"] = dataset["PixelData"].VR
     decoder = get_decoder(uid.ExplicitVRBigEndian if big else uid.ExplicitVRLittleEndian)
     return decoder.as_array(dataset.PixelData, index=0, raw=True, **options)[0]
+
+
+def _is_plain_grey(dataset: Dataset) -> bool:
+    return (
+        is_monochrome(dataset)
+        and dataset.get("SamplesPerPixel") == 1
+        and dataset.get("PixelRepresentation") in (0, 1)
+        and dataset.get("BitsStored") in range(1, dataset.BitsAllocated + 1)
+    )
 
 
 def _pixel_options(dataset: Dataset) -> dict[str, Any]:

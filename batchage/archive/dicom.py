@@ -137,6 +137,11 @@ def is_big_endian(dataset: Dataset) -> bool:
     return text(dataset.file_meta, "TransferSyntaxUID") == uid.ExplicitVRBigEndian
 
 
+def is_monochrome(dataset: Dataset) -> bool:
+    """Return whether the pixels are greys, and not colours or places in a palette."""
+    return code(dataset, "PhotometricInterpretation") in ("MONOCHROME1", "MONOCHROME2")
+
+
 def inflated(file: IO[bytes], window_bits: int) -> IO[bytes]:
     """Return the rest of the file, inflated. `window_bits` is zlib's name for the wrapping."""
     inflater, content = zlib.decompressobj(window_bits), io.BytesIO()

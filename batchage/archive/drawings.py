@@ -1,5 +1,7 @@
 """Tell a film from a colour picture, or from one that a program drew or drew on."""
 
+from collections.abc import Iterator
+
 import cv2
 import numpy as np
 from pydicom import Dataset
@@ -89,49 +91,61 @@ def _grey_steps(green: Array, white: int) -> Array:
 
 def require_undrawn(film: Film, dataset: Dataset) -> None:
     """Raise `drawn_on` if a grey picture is a page of panels, or has outlines drawn on it."""
-    if _count_panels(film) >= _LEAST_PANELS:
+    if _has_panels(film):
         raise NotScored("drawn_on", "A page of several pictures, such as a report, not a film.")
     # Lines that a detector saw are wires or pins.
-    if not is_from_detector(dataset) and _count_outlines(film) >= _LEAST_OUTLINES:
+    if not is_from_detector(dataset) and _has_outlines(film):
         raise NotScored("drawn_on", "A picture with outlines drawn on it, not a film.")
 
 
-def _count_panels(film: Film) -> int:
+def _has_panels(film: Film) -> bool:
     """Separate rectangular pictures on a plain page, as `batchage show` draws them."""
-    most = 0
     for on_page in (film < 225, film > 30):  # a white page, and its negative
         if np.count_nonzero(on_page) < (1 - _PAGE_SHARE) * film.size:
             solid = cv2.erode(on_page.view("u1"), _SPECK)  # which also parts pictures from captions
             shapes, _ = cv2.findContours(solid, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-            most = max(most, sum(_is_panel(shape, on_page) for shape in shapes))
-    return most
+            large = [
+                shape for shape in shapes if cv2.contourArea(shape) >= _PANEL_SHARE * film.size
+            ]
+            if sum(_is_panel(shape, on_page) for shape in large) >= _LEAST_PANELS:
+                return True
+    return False
 
 
 def _is_panel(shape: Array, on_page: Array) -> bool:
-    if (area := cv2.contourArea(shape)) < _PANEL_SHARE * on_page.size:
-        return False
     left, top, width, height = cv2.boundingRect(shape)
-    is_letter = on_page[top : top + height, left : left + width].mean() < _PANEL_FILL
-    return not is_letter and area > _PANEL_FILL * width * height and 0.5 < width / height < 2
+    filled = _PANEL_FILL * width * height
+    if not (cv2.contourArea(shape) > filled and 0.5 < width / height < 2):
+        return False
+    return np.count_nonzero(on_page[top : top + height, left : left + width]) >= filled  # no letter
 
 
-def _count_outlines(film: Film) -> int:
+def _has_outlines(film: Film) -> bool:
     """Thin, closed lines around anatomy, lighter or darker than it."""
-    most, background = 0, float(np.median(film[::8, ::8]))
+    for holes in _holes_in_lines(film):
+        if len(holes) >= _LEAST_OUTLINES:
+            background = float(np.median(film[::8, ::8]))
+            if sum(_encloses_anatomy(hole, film, background) for hole in holes) >= _LEAST_OUTLINES:
+                return True
+    return False
+
+
+def _holes_in_lines(film: Film) -> Iterator[list[Array]]:
+    """Those that are large enough, for each kind and contrast of line."""
+    least_area = _OUTLINE_SHARE * film.size
     for kind in (cv2.MORPH_TOPHAT, cv2.MORPH_BLACKHAT):
         contrast = cv2.morphologyEx(film, kind, _THICKER_THAN_A_LINE)
         for least in _LINE_CONTRASTS:
             lines = (contrast > least).view("u1")
             if cv2.countNonZero(lines) < _NOISE_SHARE * film.size:
                 shapes, _ = cv2.findContours(lines, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-                most = max(most, sum(_encloses_anatomy(s, film, background) for s in shapes))
-    return most
+                # The oriented area is negative for the outside of a line.
+                yield [shape for shape in shapes if cv2.contourArea(shape, True) >= least_area]
 
 
 def _encloses_anatomy(hole: Array, film: Film, background: float) -> bool:
     """Lines that happen to meet leave a ragged hole, and those of a letter enclose background."""
-    area = cv2.contourArea(hole, oriented=True)  # negative for the outside of a line
-    if area < _OUTLINE_SHARE * film.size or area < 0.9 * cv2.contourArea(cv2.convexHull(hole)):
+    if cv2.contourArea(hole) < 0.9 * cv2.contourArea(cv2.convexHull(hole)):
         return False
     if max(sides := cv2.minAreaRect(hole)[1]) > 2 * min(sides):  # a bangle
         return False

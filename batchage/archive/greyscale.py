@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import cv2
 import numpy as np
@@ -117,7 +118,11 @@ def _full_range(values: Array, counts: Array) -> Array:
 
 
 def _outer_percentiles(values: Array, counts: Array, percent: float) -> Array:
-    return np.percentile(values, [percent, 100 - percent], weights=counts, method="inverted_cdf")
+    """As NumPy's weighted `inverted_cdf`, in a fifth of its time."""
+    order = np.argsort(values, kind="stable")  # which is quick on values that are in order
+    reached = counts[order].cumsum()
+    shares = np.array([percent, 100 - percent]) / 100
+    return values[order[np.searchsorted(reached / reached[-1], shares)]]
 
 
 def _is_inverted(dataset: Dataset, flags: list[str]) -> bool:
@@ -151,14 +156,16 @@ def _shrink(pixels: Array, shape: tuple[int, int]) -> Array:
     """Keeps 8- and 16-bit integers as they are; wider ones become floats."""
     if pixels.dtype not in (np.uint8, np.uint16, np.int16):
         pixels = pixels.astype(np.int16 if pixels.dtype == np.int8 else np.float32)
-    # Halving is OpenCV's fast case; the last, uneven step then has few pixels to read.
+    # Down to half the size, linear interpolation leaves out no pixel, and is far quicker than area.
     while pixels.shape[0] >= 2 * shape[0] and pixels.shape[1] >= 2 * shape[1]:
-        even = pixels[: pixels.shape[0] // 2 * 2, : pixels.shape[1] // 2 * 2]
-        pixels = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-    grows = shape[0] > pixels.shape[0] or shape[1] > pixels.shape[1]
-    return cv2.resize(
-        pixels, shape[::-1], interpolation=cv2.INTER_CUBIC if grows else cv2.INTER_AREA
-    )
+        rows, columns = pixels.shape[0] // 2, pixels.shape[1] // 2
+        pixels = cv2.resize(pixels[: 2 * rows, : 2 * columns], (columns, rows))
+    steps, interpolation = np.divide(pixels.shape, shape), cv2.INTER_LINEAR
+    if steps.min() < 1:
+        interpolation = cv2.INTER_CUBIC
+    elif steps.max() > 2:  # pixels that are not square
+        interpolation = cv2.INTER_AREA
+    return cv2.resize(pixels, shape[::-1], interpolation=interpolation)
 
 
 def resample(reduced: ReducedImage, stored: tuple[int, ...], shape: tuple[int, int]) -> Array:
@@ -229,7 +236,7 @@ def _marker_mask(small: Array) -> Array | None:
     A histogram cannot tell a marker from a small hand in a wide field. But a hand has even areas
     at every level between the background and its brightest bone, and a marker has only edges.
     """
-    probe = np.sort(small[::8, ::8], axis=None)
+    probe = np.sort(small[::8, ::8].astype(np.float32), axis=None)  # bytes sort far more slowly
     edge, most = len(probe) // 100, int(len(probe) * _MOST_MARKED)
     lowest, highest = cv2.minMaxLoc(small)[:2]
     for base, bulk, extreme in (
@@ -238,13 +245,22 @@ def _marker_mask(small: Array) -> Array | None:
     ):
         if extreme == base or (bulk - base) / (extreme - base) > _ANATOMY:
             continue
-        levels = (small.astype(np.float32) - base) / np.float32(extreme - base)
-        even = cv2.morphologyEx(levels, cv2.MORPH_GRADIENT, _NEAR) < _EVEN
-        anatomy = float(np.where(even & (levels < _MARKER), levels, 0).max())
-        beyond = levels > _MARGIN * anatomy
-        if 0 < anatomy < _ANATOMY and np.count_nonzero(beyond) < _MOST_MARKED * small.size:
-            return cv2.dilate(beyond.view(np.uint8), _HALO).view(bool)
+        span = extreme - base
+        even = _below(cv2.morphologyEx(small, cv2.MORPH_GRADIENT, _NEAR), 0, abs(span), _EVEN)
+        even &= _below(small, base, span, _MARKER)
+        ends = cv2.minMaxLoc(small, even)[:2] if even.any() else [base]
+        anatomy = max((end - base) / span for end in ends)
+        if 0 < anatomy < _ANATOMY:
+            beyond = _below(small, extreme, -span, 1 - _MARGIN * anatomy)
+            if np.count_nonzero(beyond) < _MOST_MARKED * small.size:
+                return cv2.dilate(beyond, _HALO) != 0
     return None
+
+
+def _below(values: Array, start: float, span: float, share: float) -> Array:
+    """255 where a value has not come this share of the way from `start`; `span` may be negative."""
+    limit: Any = start + share * span
+    return cv2.compare(values, limit, cv2.CMP_LT if span > 0 else cv2.CMP_GT)
 
 
 # The header's tables and windows

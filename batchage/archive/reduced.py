@@ -22,13 +22,13 @@ from batchage.archive.decode import (
     j2k_header,
     whole_j2k,
 )
-from batchage.archive.dicom import code, numbers, stored_range
+from batchage.archive.dicom import is_monochrome, numbers, stored_range
 from batchage.arrays import Array
 
 _HASH_DIGITS = 20
 _LEAST_PREVIEW_SIDE = 120  # so that a film of 2,000 pixels needs a third of the time that 250 take
 _LEAST_SIDE = 420  # stored hashes depend on this
-_STRIP = 128  # rows at a time, which stay in the cache and need no fresh memory
+_STRIP = 256  # rows at a time, which stay in the cache and need no fresh memory
 
 
 class ReducedImage(NamedTuple):
@@ -87,7 +87,7 @@ def hash_of_pixels(pixels: Array, dataset: Dataset) -> str:
         lowest, highest = np.iinfo(grey.dtype).min, np.iinfo(grey.dtype).max
     limits = np.iinfo(reduced.dtype)
     clipped = reduced.clip(max(lowest, limits.min), min(highest, limits.max))  # as decoders do
-    return hash_of_reduced(clipped.astype(pixels.dtype))
+    return hash_of_reduced(clipped.astype(pixels.dtype, copy=False))
 
 
 def reduce_pixels(pixels: Array, level: int) -> Array:
@@ -111,19 +111,18 @@ def reduce_pixels(pixels: Array, level: int) -> Array:
 
 def _halve_rows(values: Array) -> Array:
     """Both lifting steps, in place where possible. The ends are mirrored."""
-    even, odd = values[::2].copy(), values[1::2].copy()  # NumPy is far faster without gaps
+    even, odd = values[::2], values[1::2]  # OpenCV reads rows with gaps twice as fast as NumPy
     details = np.empty((len(even) + 1, values.shape[1]), values.dtype)
     inner = details[1 : len(even)]
-    np.add(even[:-1], even[1:], out=inner)
+    cv2.add(even[:-1], even[1:], inner)
     inner >>= 1
-    np.subtract(odd[: len(inner)], inner, out=inner)
+    cv2.subtract(odd[: len(inner)], inner, inner)
     details[-1] = odd[-1] - even[-1] if len(odd) == len(even) else details[-2]
     details[0] = details[1]
     low = details[:-1] + details[1:]
     low += 2
     low >>= 2
-    low += even
-    return low
+    return cv2.add(low, even, low)
 
 
 def _reduction_level(shape: tuple[int, ...]) -> int:
@@ -138,8 +137,7 @@ def _reduced_shape(shape: tuple[int, ...], level: int) -> tuple[int, int]:
 def _grey_stream(dataset: Dataset) -> bytes | None:
     """The codestream, if it holds plain grey values that can be averaged."""
     stored = dataset.get("BitsStored")
-    grey = code(dataset, "PhotometricInterpretation") in ("MONOCHROME1", "MONOCHROME2")
-    if not (grey and stored and (dataset.get("HighBit") or 0) < stored):
+    if not (is_monochrome(dataset) and stored and (dataset.get("HighBit") or 0) < stored):
         return None
     frame = compressed_frame(dataset)
     if not (frame and frame.startswith((J2K_START, JP2_START))):
