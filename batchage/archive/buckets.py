@@ -16,7 +16,7 @@ from batchage.archive.bucket_login import Server, client
 from batchage.errors import BatchageError
 from batchage.reasons import NotScored
 
-REQUESTS = ThreadPoolExecutor(32, "bucket")  # its threads wait for a server, and need no cores
+REQUESTS = ThreadPoolExecutor(64, "bucket")  # its threads wait for a server, and need no cores
 
 _SCHEME = re.compile(r"(s3|gs)://?", re.IGNORECASE)  # a Path keeps one slash of two
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)

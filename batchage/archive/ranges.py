@@ -1,26 +1,38 @@
-"""An object as a file, read by ranges through the blocks that this process fetched last.
+"""An object as a file, read by ranges.
 
-Threads that fetch ahead fill the same blocks, so the code that reads never knows of them.
+A range stays at hand while it is among the latest, or while whoever fetched it ahead holds it. So
+the code that reads never knows of the threads that fetch ahead.
 """
 
 import io
 import threading
-from collections import OrderedDict
+from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import takewhile
 from typing import IO, Any
+from weakref import WeakValueDictionary
 
 from batchage.archive.buckets import Object, read_range
 from batchage.reasons import NotScored
 
 BLOCK = 2**16  # it holds nearly any header
 LARGEST_RANGE = 2**24
-KEPT_BYTES = 80 * 2**20
+KEPT_BYTES = 2 * LARGEST_RANGE
 _GROWTH = 4  # of the ranges, while a file is read straight on
 
-# For an object and the start of a block: the start of the range that holds it, and that range.
-_blocks: OrderedDict[tuple[Object, int], tuple[int, Future[memoryview]]] = OrderedDict()
+
+class Range(Future[memoryview]):
+    """Whole blocks of an object, which one request has fetched or is fetching."""
+
+    def __init__(self, start: int, end: int) -> None:
+        super().__init__()
+        self.start, self.end = start, end
+
+
+_ranges: WeakValueDictionary[tuple[Object, int], Range] = WeakValueDictionary()  # by each block
+_latest: deque[Range] = deque()
+_latest_bytes = 0
 _lock = threading.Lock()
 
 
@@ -29,34 +41,45 @@ def open_object(item: Object) -> IO[bytes]:
     return io.BufferedReader(_Reader(item))
 
 
-def fetch(item: Object, start: int, end: int) -> None:
-    """Have these bytes at hand. A failure is left for the reader to meet."""
-    start = max(start, 0)
+def fetch(item: Object, start: int, end: int) -> list[Range]:
+    """Return the ranges that hold these bytes. A failure is left for the reader to meet."""
+    start, held = max(start, 0), []
     with suppress(NotScored):
         while start < min(end, item.size):
-            start += len(_bytes_from(item, start, end))
+            held.append(_range_at(item, start, end))
+            start = held[-1].end
+    return held
 
 
-def _bytes_from(item: Object, place: int, end: int) -> memoryview:
-    """What is at hand from `place` on; or else one request's worth, as far as `end` at most."""
+def _range_at(item: Object, place: int, end: int) -> Range:
+    """The one at hand, once it has come; or else a new one, as far as `end` at most."""
     first, missing = place - place % BLOCK, []
     with _lock:
-        if (item, first) not in _blocks:
+        if not (found := _ranges.get((item, first))):
             starts = range(first, min(end, item.size, first + LARGEST_RANGE), BLOCK)
-            missing = [*takewhile(lambda key: key not in _blocks, ((item, n) for n in starts))]
-            _blocks.update(dict.fromkeys(missing, (first, Future())))
-        start, content = _blocks[item, first]
-        while len(_blocks) > KEPT_BYTES // BLOCK:
-            _blocks.popitem(last=False)
+            missing = [*takewhile(lambda key: key not in _ranges, ((item, n) for n in starts))]
+            found = Range(first, min(missing[-1][1] + BLOCK, item.size))
+            _ranges.update(dict.fromkeys(missing, found))
+            _keep(found)
     if missing:
         try:
-            content.set_result(read_range(item, first, min(missing[-1][1] + BLOCK, item.size)))
+            found.set_result(read_range(item, found.start, found.end))
         except BaseException as error:
             with _lock:
                 for key in missing:
-                    _blocks.pop(key, None)
-            content.set_exception(error)
-    return content.result()[place - start :]
+                    del _ranges[key]
+            found.set_exception(error)
+    found.result()
+    return found
+
+
+def _keep(new: Range) -> None:
+    global _latest_bytes
+    _latest.append(new)
+    _latest_bytes += max(new.end - new.start, BLOCK)
+    while _latest_bytes > KEPT_BYTES:
+        oldest = _latest.popleft()
+        _latest_bytes -= max(oldest.end - oldest.start, BLOCK)
 
 
 class _Reader(io.RawIOBase):
@@ -74,7 +97,8 @@ class _Reader(io.RawIOBase):
         if self._place >= self._item.size or not len(buffer):
             return 0
         end = self._place + max(len(buffer), _GROWTH * self._straight)
-        content = _bytes_from(self._item, self._place, end)[: len(buffer)]
+        found = _range_at(self._item, self._place, end)
+        content = found.result()[self._place - found.start :][: len(buffer)]
         buffer[: len(content)] = content
         self._place += len(content)
         self._straight += len(content)

@@ -1,8 +1,13 @@
-"""Fetch the next objects while one is being scored, so that a worker never waits for a bucket."""
+"""Fetch the next objects while one is being scored, so that a worker never waits for a bucket.
+
+Headers are small, and are fetched far ahead. The films among them follow as memory allows.
+"""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from dataclasses import dataclass
 from datetime import date
+from typing import NamedTuple
 
 from batchage.archive import ranges
 from batchage.archive.buckets import REQUESTS, Object
@@ -10,8 +15,24 @@ from batchage.archive.containers import stored_span
 from batchage.archive.entry import START_BYTES, Entry
 from batchage.archive.reader import needs_the_rest
 
-_MOST_FILES = 128
-_MOST_BYTES = ranges.KEPT_BYTES * 3 // 5  # or the later ones would push out the earlier
+_MOST_HEADERS = 128
+_MOST_BYTES = 4 * ranges.LARGEST_RANGE  # of films
+
+
+class _Header(NamedTuple):
+    held: list[ranges.Range]
+    wanted: range = range(0)  # the bytes to fetch next
+
+
+@dataclass
+class _Begun:
+    header: Future[_Header]
+    rest: Future[list[ranges.Range]] | None = None
+
+    @property
+    def wanted(self) -> range:
+        """Waits for the header. Whatever failed there fails again in the reader."""
+        return range(0) if self.header.exception() else self.header.result().wanted
 
 
 class ReadAhead:
@@ -19,38 +40,50 @@ class ReadAhead:
 
     def __init__(self, dates: tuple[date, date] | None) -> None:
         self._dates = dates
-        self._begun: dict[Entry, Future[None]] = {}  # files that are handed back mostly come again
+        self._begun: dict[Entry, _Begun] = {}  # files that are handed back mostly come again
 
     def of(self, entries: Sequence[Entry], *, pixels: bool) -> Iterator[Entry]:
         """Yield the entries, each once its bytes have come. Files on disk pass straight through."""
-        for entry in self._begun.keys() - set(entries[:_MOST_FILES]):
-            self._begun.pop(entry).cancel()
-        ahead = size = 0
-        for number, entry in enumerate(entries):
-            for later in entries[ahead : number + _MOST_FILES]:
-                if size + _weight(later, pixels) > _MOST_BYTES:
-                    break
-                if isinstance(later.file, Object) and not later.fault and later not in self._begun:
-                    self._begun[later] = REQUESTS.submit(self._fetch, later, pixels)
-                ahead, size = ahead + 1, size + _weight(later, pixels)
-            if begun := self._begun.pop(entry, None):
-                wait([begun])  # whatever failed there fails again in the reader
-            size -= _weight(entry, pixels)
+        for entry in self._begun.keys() - set(entries[: _MOST_HEADERS + 1]):
+            self._begun.pop(entry).header.cancel()
+        objects = [e for e in entries if isinstance(e.file, Object) and not e.fault]
+        number = headers = films = size = 0  # places in `objects`, and the films' bytes
+        for entry in entries:
+            if number < len(objects) and entry is objects[number]:
+                for later in objects[headers : number + _MOST_HEADERS]:
+                    if later not in self._begun:
+                        self._begun[later] = _Begun(REQUESTS.submit(self._header, later, pixels))
+                    headers += 1
+                current = self._begun[entry]
+                size -= len(current.wanted)
+                while films < headers and self._fits(objects[films], size):
+                    size += self._fetch_rest(objects[films])
+                    films += 1
+                if current.rest:
+                    current.rest.exception()
+                del self._begun[entry]
+                number += 1
             yield entry
 
-    def _fetch(self, entry: Entry, pixels: bool) -> None:
+    def _fits(self, entry: Entry, size: int) -> bool:
+        begun = self._begun[entry]
+        return begun.header.done() and size + len(begun.wanted) <= _MOST_BYTES
+
+    def _fetch_rest(self, entry: Entry) -> int:
+        begun, item = self._begun[entry], entry.file
+        assert isinstance(item, Object)
+        if (wanted := begun.wanted) and not begun.rest:
+            begun.rest = REQUESTS.submit(ranges.fetch, item, wanted.start, wanted.stop)
+        return len(wanted)
+
+    def _header(self, entry: Entry, pixels: bool) -> _Header:
         item = entry.file
         assert isinstance(item, Object)
-        if not (span := stored_span(item, entry.members)):
-            return
-        start, end = span
-        ranges.fetch(item, start, min(end, start + ranges.BLOCK))
+        start, end = stored_span(item, entry.members) or (0, 0)
+        held = ranges.fetch(item, start, min(end, start + ranges.BLOCK))
         if pixels and end - start > ranges.BLOCK:
             with entry.open() as file:
                 first = file.read(START_BYTES)
             if needs_the_rest(first, None if entry.has_row else self._dates):
-                ranges.fetch(item, start, min(end, start + ranges.LARGEST_RANGE))
-
-
-def _weight(entry: Entry, pixels: bool) -> int:
-    return min(entry.size, ranges.LARGEST_RANGE if pixels else 0) + ranges.BLOCK
+                return _Header(held, range(start, min(end, start + ranges.LARGEST_RANGE)))
+        return _Header(held)

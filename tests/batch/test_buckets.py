@@ -16,6 +16,7 @@ import zipfile
 from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -28,7 +29,7 @@ from pydicom.uid import CTImageStorage
 
 from batchage import score_archive
 from batchage.analysis.audit.review_list import whole_review_list
-from batchage.archive import bucket_login, ranges
+from batchage.archive import bucket_login, ranges, read_ahead
 from batchage.archive.buckets import find_object
 from batchage.archive.reader import read
 from batchage.archive.walk import missing_members, resolved, walk, which_exist
@@ -153,6 +154,21 @@ def test_other_images_cost_one_range_and_a_zip_is_read_in_part(mixed):
     assert sum(ranges_of["slices.zip"]) < 20 * len(CT) / 2
 
 
+def test_headers_are_fetched_far_ahead_and_films_as_memory_allows(relay, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_MOST_BYTES", 3 * len(FILM))
+    monkeypatch.setattr(ranges, "KEPT_BYTES", ranges.BLOCK)  # so only what is held stays
+    put({f"ahead/{n:02}": CT if n % 3 else FILM for n in range(30)})
+    entries, ahead = [*walk(resolved(["s3://films/ahead"]))], read_ahead.ReadAhead(None)
+    relay.reset()
+    for start in (0, 20):  # a worker hands back what it has not begun
+        for n, entry in enumerate(islice(ahead.of(entries[start:], pixels=True), 20), start):
+            assert (read(entry).film is not None) == (n % 3 == 0)
+            asked = Counter(request.key for request in relay.requests)
+            assert sum(count == 2 for count in asked.values()) <= n // 3 + 1 + 3
+            assert n < 10 or len(asked) == 30
+    assert asked == {f"ahead/{n:02}": 1 if n % 3 else 2 for n in range(30)}
+
+
 def test_a_rerun_only_lists(mixed, relay, tmp_path):
     results = shutil.copytree(mixed[0] / "results", tmp_path / "results")
     summary = score_archive(["s3://films/export", Path("S3://films/export/notes")], results)
@@ -250,7 +266,7 @@ def test_reading_by_ranges_is_as_reading_a_file(monkeypatch):
                 ranges.fetch(item, dice.randrange(len(content)), dice.randrange(len(content)))
             file.seek(place - len(content), io.SEEK_END)
             assert file.read(size) == content[place : place + size]
-    assert len(ranges._blocks) <= 6
+    assert sum(key[0] == item for key in ranges._ranges) <= 6
 
 
 def test_throttling_is_retried(relay, tmp_path):
