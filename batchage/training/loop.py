@@ -85,6 +85,7 @@ def this_machine(mixed_precision: bool, most_loaders: int = 0) -> Iterator[Machi
     rank = distributed.get_rank() if processes > 1 else 0
     yield Machine(device, gpu and mixed_precision, rank, processes, loaders)
     if processes > 1:
+        distributed.barrier()  # one that leaves while another still holds the group may abort
         distributed.destroy_process_group()
 
 
