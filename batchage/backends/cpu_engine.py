@@ -16,6 +16,7 @@ from batchage.errors import BatchageError
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 import openvino  # noqa: E402
+from openvino import opset13  # noqa: E402
 
 # Never freed: its CPU plugin owns the stack that signals run on, and without it they would crash.
 _CORE = openvino.Core()
@@ -27,16 +28,15 @@ _SETTINGS = {
 }
 _PROCESSOR = ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
 _GROUP = 4
-_LARGEST_GROUPED_VIEW = 256  # pixels across; a larger one keeps the weights busy by itself
-_VIEWS_BEFORE_GROUPING = 200  # about as many as repay a second compilation
+_LARGEST_GROUPED_SAMPLE = 256**2  # pixels; a larger one keeps the weights busy by itself
+_SAMPLES_BEFORE_GROUPING = 100  # about as many as repay a second compilation
 
 
 class CpuEngine:
     """One network, compiled for this processor. It takes and returns batches of float32 arrays.
 
     Fixed shapes compile best, and few samples at a time keep the activations in cache.
-    Small views go in groups, which fetch each weight once for all. Crops go singly: in groups
-    their last bits would depend on their company, and so would a run's results.
+    Small samples go in groups, which fetch each weight once for all.
     """
 
     def __init__(self, bundle: Bundle, network: str) -> None:
@@ -44,8 +44,8 @@ class CpuEngine:
         self._inputs, self._outputs = bundle.ports(network)
         self._examples = bundle.reference(network)[0]
         self._requests = {1: self._load(1)}
-        small = network != "stages" and self._examples[0].shape[-1] <= _LARGEST_GROUPED_VIEW
-        self._until_grouping = _VIEWS_BEFORE_GROUPING if small else np.inf
+        small = sum(example[0].size for example in self._examples) <= _LARGEST_GROUPED_SAMPLE
+        self._until_grouping = _SAMPLES_BEFORE_GROUPING if small else np.inf
 
     def __call__(self, *inputs: Array) -> list[Array]:
         total, start, results = len(inputs[0]), 0, []
@@ -59,7 +59,7 @@ class CpuEngine:
         return [np.concatenate(column) for column in zip(*results, strict=True)]
 
     def _start_grouping(self) -> None:
-        """Only if this processor gives a view the same bits in a group as alone."""
+        """Only if a sample gets the same bits as alone, or results would depend on its company."""
         self._until_grouping = np.inf
         try:
             request = self._load(_GROUP)
@@ -78,6 +78,7 @@ class CpuEngine:
         model = _CORE.read_model(self._bundle.read_graph(self._network))
         examples = dict(zip(self._inputs, self._examples, strict=True))
         model.reshape({p.any_name: [count, *examples[p.any_name].shape[1:]] for p in model.inputs})
+        _multiply_as_groups_do(model)
         compiled = _CORE.compile_model(model, "CPU", _SETTINGS)
         plan_cache.keep_recent(key, compiled.export_model().getvalue(), family="cpu_")
         return _Request(compiled)
@@ -88,6 +89,7 @@ class CpuEngine:
             self._bundle.graph_hash(self._network),
             openvino.__version__,
             _SETTINGS,
+            _GROUP,
         ]
         facts += [example.shape[1:] for example in self._examples]
         facts += [_CORE.get_property("CPU", name) for name in _PROCESSOR]
@@ -99,6 +101,19 @@ class CpuEngine:
                 request.arrays[name][:] = array[rows]
         request.run()
         return [request.arrays[name].copy() for name in self._outputs]
+
+
+def _multiply_as_groups_do(model: openvino.Model) -> None:
+    """Stacks of single rows have a kernel of their own, which rounds otherwise. Repeat the rows."""
+    for product in (op for op in model.get_ops() if op.get_type_name() == "MatMul"):
+        if list(product.input(0).get_shape())[1:-1] == [1]:
+            users = product.output(0).get_target_inputs()
+            repeated = opset13.concat([product.input_value(0)] * _GROUP, axis=1)
+            product.input(0).replace_source_output(repeated.output(0))
+            product.validate_and_infer_types()
+            first = opset13.slice(product, [0], [1], [1], axes=[1])
+            for user in users:
+                user.replace_source_output(first.output(0))
 
 
 class _Request:

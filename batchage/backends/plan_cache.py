@@ -16,7 +16,7 @@ from batchage.files import UNFINISHED_SUFFIX, atomic_write
 Loaded = TypeVar("Loaded")
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_MOST_KEPT = 16  # of a family; the CPU engine has four for a model
+_MOST_KEPT = 16  # of a family; the CPU engine has six for a model
 _SECONDS_TO_WRITE = 600
 
 

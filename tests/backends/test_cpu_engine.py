@@ -17,11 +17,11 @@ def same(ours, theirs):
     return all(map(np.array_equal, ours, theirs))
 
 
-def test_a_long_run_of_views_gives_the_same_bits_as_single_ones(shipped, monkeypatch):
-    monkeypatch.setattr(cpu_engine, "_VIEWS_BEFORE_GROUPING", 7)
-    engine, size = CpuEngine(shipped, "keypoints"), shipped.method.keypoint_size
-    views = np.random.default_rng(0).standard_normal((6, 1, size, size), np.float32)
-    singly, grouped = engine(views), engine(views)
+@pytest.mark.parametrize("network", NETWORKS)
+def test_a_long_run_gives_the_same_bits_as_single_samples(shipped, monkeypatch, network):
+    monkeypatch.setattr(cpu_engine, "_SAMPLES_BEFORE_GROUPING", 20)
+    engine, inputs = CpuEngine(shipped, network), varied_inputs(shipped, network, 18)
+    singly, grouped = engine(*inputs), engine(*inputs)
     assert same(singly, grouped)
 
 
@@ -57,7 +57,7 @@ def test_a_graph_that_changes_after_loading_is_not_cached_as_the_first(copied):
 
 
 def test_an_engine_outlives_its_folder(copied, monkeypatch):
-    monkeypatch.setattr(cpu_engine, "_VIEWS_BEFORE_GROUPING", 7)
+    monkeypatch.setattr(cpu_engine, "_SAMPLES_BEFORE_GROUPING", 7)
     bundle = load_bundle(copied)
     engine, views = CpuEngine(bundle, "keypoints"), varied_inputs(bundle, "keypoints", 6)
     shutil.rmtree(copied)
