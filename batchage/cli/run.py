@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -122,6 +123,7 @@ def score_and_report(settings: "RunOptions", *, dry: bool = False) -> int:
         gc.disable()  # looking for garbage among the imports would take a third of their time
         from batchage.batch.run import dry_run, run_archive
 
+        _spare_pandas()
         gc.freeze()
         gc.enable()
         outcome = dry_run(settings) if dry else run_archive(settings, _say, processes)
@@ -131,6 +133,16 @@ def score_and_report(settings: "RunOptions", *, dry: bool = False) -> int:
             _say(line)
         _say(f"Results: {settings.output}")
     return outcome.unreadable
+
+
+def _spare_pandas() -> None:
+    """pyarrow looks once for pandas, and loading that takes longer than storing a day's rows."""
+    import pyarrow as pa
+
+    if "pandas" not in sys.modules:
+        sys.modules["pandas"] = None  # type: ignore[assignment]
+        pa.array([], pa.null())
+        del sys.modules["pandas"]
 
 
 def _in_words(folder: Path, path: str) -> list[str]:
