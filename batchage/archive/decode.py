@@ -41,6 +41,7 @@ _ENCAPSULATED = {
     uid.RLELossless,
 }
 _STRIP = 256  # rows
+_BEFORE_A_FRAME = 2**12  # bytes, far more than one frame's table of offsets
 _FRAME_COPIES = 4  # the data set's, the joined fragments, the checked stream and the decoder's
 _PROBE_ROWS = 64
 _RINGING = 1.25  # of the stored range
@@ -196,10 +197,10 @@ def _decode_jpeg(frame: bytes, dataset: Dataset) -> Array:
     header = _jpeg_header(frame)
     _require_shape(header.shape, dataset, header.components)
     end = frame.rfind(_END, header.scan_start)
-    scan = frame[:end] if end > 0 else frame.rstrip(b"\0")
+    stream = memoryview(frame)[: end + 2] if end > 0 else frame.rstrip(b"\0") + _END
     if header.process == _JPEG_LS:
         try:
-            return imagecodecs.jpegls_decode(scan + _END)
+            return imagecodecs.jpegls_decode(stream)
         except imagecodecs.JpeglsError:
             if end > 0:
                 raise
@@ -207,12 +208,12 @@ def _decode_jpeg(frame: bytes, dataset: Dataset) -> Array:
     options: dict[str, Any] = {}
     if header.process == _JPEG_LOSSLESS and header.components == 3:
         options = {"colorspace": "RGB", "outcolorspace": "RGB"}  # libjpeg cannot convert these
-    pixels = imagecodecs.jpeg8_decode(scan + _END, **options)
+    pixels = imagecodecs.jpeg8_decode(stream, **options)
     if dataset.get("PixelRepresentation") != 1:  # signed, the filler's value is black
         require_no_filler(pixels, header.precision)
     # Without its end marker, a scan is whole if what follows it makes no difference.
     if end < 0 and not np.array_equal(
-        pixels, imagecodecs.jpeg8_decode(scan + b"\xfe\xaa" * 64 + _END, **options)
+        pixels, imagecodecs.jpeg8_decode(bytes(stream[:-2]) + b"\xfe\xaa" * 64 + _END, **options)
     ):
         raise _incomplete()
     return pixels
@@ -236,6 +237,12 @@ class J2kHeader(NamedTuple):
     precision: int
     signed: bool
     on_plain_grid: bool  # with no offset and no subsampling
+
+
+def may_be_j2k(dataset: Dataset) -> bool:
+    """Return False if the pixels are not JPEG 2000, without joining their fragments to see."""
+    start = bytes((dataset.get("PixelData") or b"")[:_BEFORE_A_FRAME])
+    return J2K_START in start or JP2_START in start
 
 
 def j2k_header(stream: bytes) -> J2kHeader:

@@ -16,7 +16,7 @@ from batchage.reasons import NotScored
 # A film has spare pixels for a hand that is small in its frame, so a reduced image may have this
 # share of its side. A run reads the image again, whole, if the hand turns out to need them.
 _ENOUGH = 0.74
-_PREVIEW_SIDE = 260  # pixels
+_PREVIEW_SIDE = 240  # pixels; the detector's view of a larger one would need shrinking first
 
 _MOST_MARKED = 0.08  # of the image
 # As shares of the range from the darkest to the marker, or from the brightest to a dark one.

@@ -18,7 +18,7 @@ from pydicom import Dataset
 
 from batchage.archive import dicom, greyscale, header, limits, picture
 from batchage.archive.containers import unpacking
-from batchage.archive.decode import decode, fits_in_memory
+from batchage.archive.decode import decode, fits_in_memory, may_be_j2k
 from batchage.archive.dicom import QUIET, code, numbers
 from batchage.archive.drawings import as_grey, require_undrawn
 from batchage.archive.entry import START_BYTES, Entry
@@ -339,6 +339,9 @@ def _require_size(reading: Reading, rows: int, columns: int, bytes_a_pixel: int)
 def _add_pixels(reading: Reading, dataset: Dataset, wanted: _Wanted) -> None:
     if code(dataset, "BodyPartExamined") == "HAND":  # the full search will be needed anyway
         wanted = wanted._replace(preview=None)
+    if not may_be_j2k(dataset):
+        _add_whole(reading, decode(dataset), dataset, wanted)
+        return
     if wanted.preview and (coarse := decode_coarsest(dataset)):
         _require_hand(wanted.preview, coarse.values, dataset)
         wanted = wanted._replace(preview=None)

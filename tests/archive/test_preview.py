@@ -29,7 +29,7 @@ def likeness(small, film):
 def test_every_way_of_storing_shows_the_film(tmp_path, way):
     reading, [small] = previewed(tmp_path, WAYS[way], answer=True)
     plain = reader.read(*walk([tmp_path / "IM1"]))
-    assert (small.dtype, 120 <= max(small.shape) <= 260) == (np.float32, True)
+    assert (small.dtype, 120 <= max(small.shape) <= 240) == (np.float32, True)
     assert np.divide(*small.shape) == pytest.approx(np.divide(*plain.film.shape), rel=0.02)
     assert likeness(small, plain.film) > 0.9 or way == "padding"
     assert small.max() - small.min() < 4400 or way == "palette"
