@@ -103,13 +103,20 @@ class Cases:
         return Table(name, title, ["Step or reason", "Left out", "Remaining"], rows, notes)
 
 
-def load_cases(folder: Path, columns: Sequence[str] = (), *, reviewed: bool = True) -> Cases:
+def load_cases(
+    folder: Path | Results,
+    columns: Sequence[str] = (),
+    *,
+    reviewed: bool = True,
+    patient: str | None = None,
+) -> Cases:
     """Return a results folder's files with `columns`, narrowed to its films, each counted once.
 
-    Without `reviewed`, no reader's decision is applied, so the values are the model's own.
+    Without `reviewed`, no reader's decision is applied, so the values are the model's own. With
+    `patient`, the files are only those under that id or key.
     """
-    results = Results(folder, reviewed=reviewed)
-    rows = results.films([*dict.fromkeys([*_ALWAYS, *columns])], every_file=True)
+    results = folder if isinstance(folder, Results) else Results(folder, reviewed=reviewed)
+    rows = results.films([*_ALWAYS, *columns], every_file=True, reviewed=reviewed, patient=patient)
     files = Cases(results, rows.with_columns(pl.lit(None, pl.String).alias(LEFT_OUT)))
     return files.narrowed("Films", NO_FILM)
 

@@ -44,8 +44,7 @@ def find_row(results: Results, name: str) -> Row:
 
 def means_a_patient(results: Results, name: str) -> bool:
     """Return whether `name` is a patient id, and not also the name of one of their films."""
-    rows = results.films(["patient_id", "patient_key"], every_file=True)
-    theirs = rows.filter((pl.col("patient_id") == name) | (pl.col("patient_key") == name))["path"]
+    theirs = results.films((), every_file=True, patient=name)["path"]
     if theirs.is_empty():
         return False
     path = None

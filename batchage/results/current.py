@@ -8,7 +8,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import polars as pl
 
 from batchage.archive.bucket_login import allow_as_before
 from batchage.errors import BatchageError
-from batchage.results.columns import COLUMNS, Row
+from batchage.results.columns import COLUMNS, STAGE_PROBABILITIES, Row
 from batchage.results.decisions import (
     EXCLUSIONS,
     LOG,
@@ -76,6 +76,7 @@ _WORKED_OUT = {
     **dict.fromkeys(REVIEW_COLUMNS, ()),
 }
 _ALWAYS = (PART, "standing", "status")
+_IDS = ("patient_id", "patient_key")
 _FOR_DECISIONS = (
     *FOR_CHILD, "film", "pixel_hash", "sop_instance_uid", "patient_id", "patient_id_issuer",
     "model",
@@ -84,6 +85,9 @@ _FOLLOW_A_CORRECTION = {
     *RESULTS, "status", "reason", "detail", "flags", "sex", "sex_source", "age_years", "age_source",
     "age_precision",
 }  # fmt: skip
+# Most of a row's bytes. `derive` does not look at them.
+_BULKY = ("rois", "fingerprint", *STAGE_PROBABILITIES)
+_FEW_ROWS, _KEPT_READS = 50, 1024
 _MARKS = pl.Schema({**dict.fromkeys((*REVIEW_COLUMNS, "exclusion"), pl.String()), **READERS_VALUES})
 
 
@@ -108,7 +112,8 @@ class Results:
         self.folder, self._reviewed = folder, reviewed
         self._parts, self._lock = Parts(folder), threading.RLock()
         self._standard = cache(partial(kept_standard, folder))
-        self._last_part: tuple[object, pl.DataFrame] = (None, NO_ROWS)
+        # Every call asks for the corrected rows, and the reading room for one row again and again.
+        self._few_rows = lru_cache(_KEPT_READS)(_rows_in)
         self._versions: tuple[object, object] = (None, None)  # of the parts, and of the log
         self._rows = NO_ROWS  # all of them, with the columns that settle and decide
         self._verdicts = _Verdicts(NO_ROWS, [])
@@ -120,12 +125,21 @@ class Results:
             return self._parts.versions
 
     def films(
-        self, columns: Sequence[str], *, every_file: bool = False, reviewed: bool = True
+        self,
+        columns: Sequence[str],
+        *,
+        every_file: bool = False,
+        reviewed: bool = True,
+        patient: str | None = None,
     ) -> pl.DataFrame:
-        """As `current_films`."""
+        """As `current_films`. With `patient`, an id or a key, only that patient's rows are read."""
         needed = [name for wanted in columns for name in _WORKED_OUT.get(wanted, (wanted,))]
         with self._lock:
-            rows = self._read(needed)
+            if patient is None:
+                rows = self._read(needed)
+            else:
+                ids = self._read(_IDS).filter(pl.any_horizontal(pl.col(_IDS) == patient))
+                rows = self._fetch(ids["path"], needed)
             rows = self._as_decided(rows, self._verdicts.marks if reviewed else _marks({}))
         if {"child", "shared_id"} & {*columns}:
             rows = with_children(rows)
@@ -156,11 +170,22 @@ class Results:
         return next(self.rows([path], reviewed=reviewed).iter_rows(named=True), None)
 
     def batches(
-        self, paths: Sequence[str] | pl.Series, columns: Sequence[str], size: int = 50_000
+        self,
+        paths: Sequence[str] | pl.Series,
+        columns: Sequence[str],
+        size: int = 50_000,
+        *,
+        reviewed: bool = True,
     ) -> Iterator[pl.DataFrame]:
-        """Yield what `rows` returns, `size` paths at a time, so that memory stays bounded."""
-        for start in range(0, len(paths), size):
-            yield self.rows(paths[start : start + size], columns)
+        """Yield these paths' rows, `size` at a time, so that memory stays bounded.
+
+        They come in the order in which they are stored, or every batch might need every part.
+        """
+        with self._lock:
+            stored = self._read(())["path"]
+        wanted = stored.filter(stored.is_in(pl.Series(paths, dtype=pl.String).implode()))
+        for start in range(0, len(wanted), size):
+            yield self.rows(wanted[start : start + size], columns, reviewed=reviewed)
 
     def standard(self, row: Row) -> NamedStandard:
         """Return a row's tables; for a row without a bone age, those of the latest run."""
@@ -286,42 +311,34 @@ class Results:
         asked = pl.Series("path", paths if isinstance(paths, pl.Series) else [*paths], pl.String)
         known = self._rows.select("path", PART, *(n for n in IDENTITY if n in self._rows))
         known = known.filter(pl.col("path").is_in(asked.implode()))
-        names = list(dict.fromkeys(["path", "status", *columns]))
-        found = [NO_ROWS.select(names)]
+        names = tuple(dict.fromkeys(["path", "status", *columns]))
+        found, versions = [NO_ROWS.select(names)], self._parts.versions
         for (number,), some in known.group_by(PART):
+            read = self._few_rows if some.height <= _FEW_ROWS else _rows_in
+            part = part_path(self.folder, number)
             with suppress(FileNotFoundError):  # a writer has just removed its last row
-                rows = self._part(number, names)
-                found.append(latest_rows(rows.filter(pl.col("path").is_in(some["path"].implode()))))
+                found.append(read(part, versions.get(number), tuple(some["path"]), names))
         rows = pl.concat(found).drop(known.columns[1:], strict=False).join(known, on="path")
         return asked.to_frame().join(rows, on="path", maintain_order="left")
-
-    def _part(self, number: int, columns: list[str]) -> pl.DataFrame:
-        """The reading room asks for one row again and again."""
-        key = number, self._parts.versions.get(number), columns
-        if key != self._last_part[0]:
-            self._last_part = key, read_part(part_path(self.folder, number), columns)
-        return self._last_part[1]
 
     def _as_decided(self, rows: pl.DataFrame, marks: pl.DataFrame) -> pl.DataFrame:
         """Rows of any columns, with `REVIEW_COLUMNS` and what follows from the marks."""
         corrected = pl.any_horizontal(pl.col(READERS_VALUES.names()).is_not_null())
-        corrections = marks.filter(corrected, pl.col("path").is_in(rows["path"].implode()))
-        if corrections.height and (
-            altered := [n for n in rows.columns if n in _FOLLOW_A_CORRECTION]
-        ):
-            whole = self._fetch(corrections["path"], COLUMNS)
+        corrections = marks.filter(corrected)
+        present = rows["path"].filter(rows["path"].is_in(corrections["path"].implode()))
+        if len(present) and (altered := [n for n in rows.columns if n in _FOLLOW_A_CORRECTION]):
+            whole = self._fetch(present, [n for n in COLUMNS if n in altered or n not in _BULKY])
             whole = whole.join(corrections.select("path", *READERS_VALUES), on="path")
             derived = derive_by_own_standard(whole, self._standard)
             places = rows["path"].is_in(derived["path"].implode()).arg_true()
-            new = rows[places].drop(altered)
-            new = new.join(derived.select("path", *altered), on="path", maintain_order="left")
-            rows = with_rows(rows, places, new)
+            new = rows["path"][places].to_frame().join(derived, on="path", maintain_order="left")
+            rows = rows.with_columns(with_rows(rows[altered], places, new))
         if "withdrawn" in rows and rows["withdrawn"].count():
             rows = without_withdrawn_ages(rows)
         told = marks.select("path", *REVIEW_COLUMNS, "exclusion")
         if told.is_empty():
             return rows.with_columns(pl.lit(None, pl.String).alias(n) for n in REVIEW_COLUMNS)
-        rows = rows.join(told, on="path", how="left", maintain_order="left")
+        rows = rows.hstack(rows[["path"]].join(told, "path", "left", maintain_order="left")[:, 1:])
         excluded = pl.col("exclusion").is_not_null() & (pl.col("standing") != "withdrawn")
         standing = pl.when(excluded).then(pl.lit("excluded")).otherwise("standing")
         if told["exclusion"].count():
@@ -396,6 +413,13 @@ class _Verdicts:
             for film in films
             if film.latest_check
         )
+
+
+def _rows_in(
+    part: Path, _version: object, paths: Sequence[str], columns: Sequence[str]
+) -> pl.DataFrame:
+    """The part's version is there for a cache to go by."""
+    return latest_rows(read_part(part, columns).filter(pl.col("path").is_in(paths)))
 
 
 def _mark(answer: Answer | None, sex_of_child: str | None) -> Row:

@@ -12,6 +12,7 @@ from batchage.browser.server import Json, Page, Versioned, film_response
 from batchage.errors import BatchageError
 from batchage.options import DateOrder, LocalPath, Options
 from batchage.reports.film_wording import BONE_NAMES
+from batchage.results.current import Results
 from batchage.results.decisions import EXCLUSIONS, Answer
 from batchage.review.readings import write_sheets
 from batchage.review.room import Reader, ReadingRoom
@@ -45,7 +46,7 @@ class _Withdrawal(Versioned):
 
 
 def review_page(
-    options: ReviewOptions, audit: Callable[[Path], pl.DataFrame], say: Callable[[str], None]
+    options: ReviewOptions, audit: Callable[[Results], pl.DataFrame], say: Callable[[str], None]
 ) -> Page:
     """Return the reading room's page. `audit` gives its first list, and `say` is told of labels."""
     comparison = None

@@ -109,12 +109,12 @@ class ReadingRoom:
     def __init__(
         self,
         folder: Path,
-        audit: Callable[[Path], pl.DataFrame],
+        audit: Callable[[Results], pl.DataFrame],
         comparison: Comparison | None = None,
     ) -> None:
         """`audit` gives a folder's review list, as `path` and `why`."""
         self._results = Results(folder)
-        self.lists = WorkLists(folder, self._results, audit, comparison)
+        self.lists = WorkLists(self._results, audit, comparison)
         self._secret = secrets.token_bytes(16)
         self._films: dict[str, tuple[str, str]] = {}  # each id's path and pixel hash
         self._made: dict[str, _MadeList] = {}

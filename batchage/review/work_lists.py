@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -110,18 +111,18 @@ class WorkLists:
 
     def __init__(
         self,
-        folder: Path,
         results: Results,
-        audit: Callable[[Path], pl.DataFrame],
+        audit: Callable[[Results], pl.DataFrame],
         comparison: Comparison | None,
     ) -> None:
         self._results, self._lock = results, threading.Lock()
         self._version = results.stored_version()
         self._table: pl.DataFrame | None = None
         self._slow: dict[str, _SlowList] = {}
-        self._slow["audit"] = _SlowList(lambda: self._in_order_of(audit(folder)))
+        self._slow["audit"] = _SlowList(lambda: self._in_order_of(audit(results)))
         if comparison:
-            self._slow["labelled"] = _SlowList(lambda: self._in_order_of(comparison.films(folder)))
+            labelled = partial(comparison.films, results.folder)
+            self._slow["labelled"] = _SlowList(lambda: self._in_order_of(labelled()))
 
     def names(self, *, blind: bool) -> dict[str, str]:
         """Return the lists on offer with their titles. The page opens the first."""

@@ -17,6 +17,7 @@ from batchage.analysis.cases import IS_HAND, Cases, load_cases, with_ages
 from batchage.errors import BatchageError
 from batchage.files import write_file
 from batchage.results.alerts import ALERTS, write_record
+from batchage.results.current import Results
 from batchage.results.derive import NEEDED, STAGE_VALUES, under_standard, within_range
 from batchage.results.folder import (
     BASELINES,
@@ -101,9 +102,12 @@ class _LastAudit(BaseModel):
 _BASELINES = TypeAdapter(dict[str, Start])
 
 
-def load_history(options: AuditOptions) -> History:
-    """Read the results, after storing any new baselines that `options` ask for."""
-    cases = load_cases(options.results, _COLUMNS, reviewed=False)
+def load_history(options: AuditOptions, results: Results | None = None) -> History:
+    """Read the results, after storing any new baselines that `options` ask for.
+
+    `results` is their folder, if it is open already.
+    """
+    cases = load_cases(results or options.results, _COLUMNS, reviewed=False)
     rows, standard, of_other_standards = _under_one_standard(cases, options.results)
     rows = rows.with_columns(pl.col("manufacturer", "station").fill_null(_UNNAMED))
     period = _find_period(rows, options)
@@ -193,7 +197,7 @@ def _under_one_standard(cases: Cases, results: Path) -> tuple[pl.DataFrame, Name
     others = [name for name in ids if digest_of(name) != digest_of(standard.id)]
     paths = rows["path"].filter(rows["standard"].is_in(others))
     if len(paths):
-        batches = cases.results.batches(paths.to_list(), NEEDED)
+        batches = cases.results.batches(paths, NEEDED, reviewed=False)
         restated = pl.concat(
             under_standard(some, standard).select("path", "bone_age_years", "flags")
             for some in batches

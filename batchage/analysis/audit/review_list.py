@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Iterator
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -72,11 +71,14 @@ def review_list(films: pl.DataFrame, limits: ReviewLimits, standard: NamedStanda
             ),
         ]
     )
-    why = found.group_by("index").agg(
-        reasons=pl.col("reason").unique(maintain_order=True).str.join(";"),
-        why=pl.col("why").unique(maintain_order=True).str.join(" "),
-        gravest=pl.col("reason").cast(pl.Enum([*REASONS])).min(),
-    )
+    found = found.with_columns(gravest=pl.col("reason").cast(pl.Enum([*REASONS])))
+    several = found["index"].is_duplicated()  # most films have one reason, and need no joining
+    joined = found.filter(several).group_by("index").agg(
+        pl.col("reason").unique(maintain_order=True).str.join(";"),
+        pl.col("why").unique(maintain_order=True).str.join(" "),
+        pl.col("gravest").min(),
+    )  # fmt: skip
+    why = pl.concat([found.filter(~several), joined]).rename({"reason": "reasons"})
     listed = why.hstack(films.select(*_SHOWN)[why["index"]])
     order = ["gravest", "patient_id", "study_date", "path"]
     return listed.sort(order).select(
@@ -86,9 +88,9 @@ def review_list(films: pl.DataFrame, limits: ReviewLimits, standard: NamedStanda
     )
 
 
-def whole_review_list(results: Path) -> pl.DataFrame:
+def whole_review_list(results: Results) -> pl.DataFrame:
     """Return the list over every run, at the default limits."""
-    history = load_history(AuditOptions(results=results))
+    history = load_history(AuditOptions(results=results.folder), results)
     return review_list(history.films.with_columns(new=True), ReviewLimits(), history.standard)
 
 
@@ -168,10 +170,10 @@ def _bone_outliers(
 def write_gallery(options: AuditOptions, most: int) -> str:
     """Write the first `most` films of the list as a page of pictures, and return a summary."""
     assert options.output
-    limits, history = read_limits(options.limits), load_history(options)
+    results = Results(options.results, reviewed=False)
+    limits, history = read_limits(options.limits), load_history(options, results)
     listed = review_list(history.films, limits.review, history.standard)
     shown = listed.head(most).to_dicts()
-    results = Results(options.results, reviewed=False)
     rows = {row["path"]: row for row in results.rows(listed["path"].head(most)).to_dicts()}
     cards = []
     with Progress(total=len(shown), unit="film") as progress:

@@ -139,12 +139,9 @@ def load_visits(options: CohortOptions, patient_id: str | None = None) -> Visits
     reference = growth.load_height_reference(options.height_reference)
     sheet = open_clinic_sheet(options) if options.clinic else None
     naming = film_columns(key_columns(sheet)) if sheet else ()
-    cases = load_cases(options.results, [*_COLUMNS, *naming])
+    cases = load_cases(options.results, [*_COLUMNS, *naming], patient=patient_id)
     nameless = (pl.col("status") == "error") & pl.col("patient_id").is_null()
     rules = {**NO_HAND, "Unreadable, and of no known patient": nameless, **FURTHER_FILM}
-    if patient_id is not None:
-        is_named = pl.any_horizontal(pl.col("patient_id", "patient_key").eq_missing(patient_id))
-        rules["Of another patient"] = ~is_named
     cases = cases.narrowed(_STUDIES, rules)
 
     order = ("patient_key", "study_date", "age_years", -pl.col("confidence"), "path")
