@@ -2,7 +2,8 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import polars as pl
 
@@ -40,8 +41,9 @@ def fits(
     """
     wanted = _wanted(names, column)
     left, found = wanted.select(_PLAIN).unique(), []
+    spellings = _Spellings(films[column])
     for rule in _rules(column, typed_films):
-        pairs = _pairs(left, films, column, rule)
+        pairs = _pairs(left, spellings, rule)
         found.append(pairs.with_columns(pl.lit(rule.is_loose).alias(LOOSE)))
         left = left.join(pairs, on=_PLAIN, how="anti")
     pairs = pl.concat(found)
@@ -64,7 +66,8 @@ def may_be_named(names: pl.Series, films: pl.DataFrame, column: str) -> pl.Serie
     `fits` gives the same answer among these films as among all, so the others need not be read.
     """
     wanted = _wanted(names, column).select(_PLAIN).unique()
-    near = pl.concat(_pairs(wanted, films, column, rule) for rule in _rules(column, False)[1:])
+    spellings = _Spellings(films[column])
+    near = pl.concat(_pairs(wanted, spellings, rule) for rule in _rules(column, False)[1:])
     return pl.int_range(films.height, dtype=pl.UInt32, eager=True).is_in(near[FILE].implode())
 
 
@@ -99,13 +102,19 @@ def path_endings(path: str) -> Iterator[str]:
 
 def plain_paths(paths: pl.Expr) -> pl.Expr:
     """Return `plain_path` of a column, less the start that says where a path is counted from."""
-    slashed = paths.str.normalize("NFC").str.replace_many(_IN_PATHS)
+    slashed = normalized(paths, "NFC").str.replace_many(_IN_PATHS)
     return slashed.str.replace(r"^(\.{0,2}/)+", "")
 
 
 def without_extension(paths: pl.Expr) -> pl.Expr:
     """Return paths without their extensions. The last number of a UID is none."""
     return paths.str.replace(r"\.[^./]*[^./0-9][^./]*$", "")
+
+
+def normalized(text: pl.Expr, form: Literal["NFC", "NFKC"]) -> pl.Expr:
+    """Return text in a normal form of Unicode. That is slow, so plain ASCII is spared it."""
+    is_ascii = text.str.len_bytes() == text.str.len_chars()
+    return pl.when(is_ascii).then(text).otherwise(pl.when(~is_ascii).then(text).str.normalize(form))
 
 
 def _wanted(names: pl.Series, column: str) -> pl.DataFrame:
@@ -120,7 +129,7 @@ def _may_be_spaced(column: str) -> bool:
 
 
 def _unspaced(ids: pl.Expr) -> pl.Expr:
-    text = ids.str.normalize("NFKC").str.to_lowercase()
+    text = normalized(ids, "NFKC").str.to_lowercase()
     bare = text.str.replace_all(_SEPARATOR, "")
     between_digits = text.str.replace_all(rf"(\d){_SEPARATOR}+(\d)", "$1|$2")
     short = between_digits.str.replace_all(_SEPARATOR, "")
@@ -151,27 +160,38 @@ def _rules(column: str, typed_films: bool) -> list[_Rule]:
     ]
 
 
-def _pairs(wanted: pl.DataFrame, films: pl.DataFrame, column: str, rule: _Rule) -> pl.DataFrame:
+def _pairs(wanted: pl.DataFrame, spellings: "_Spellings", rule: _Rule) -> pl.DataFrame:
     wanted = wanted.with_columns(rule.fold_name(pl.col(_PLAIN)).alias(_FOLDED))
     pairs = [pl.DataFrame(schema={_PLAIN: pl.String, FILE: pl.UInt32})]
-    for spelling in _spellings(wanted[_PLAIN], films[column].cast(pl.String), column, rule):
+    for spelling in spellings.like(wanted[_PLAIN], rule):
         folded = spelling.to_frame(_FOLDED).select(rule.fold_film(pl.col(_FOLDED)))
         pairs.append(folded.with_row_index(FILE).join(wanted, on=_FOLDED).select(_PLAIN, FILE))
     return pl.concat(pairs).unique()
 
 
-def _spellings(names: pl.Series, own: pl.Series, column: str, rule: _Rule) -> Iterator[pl.Series]:
-    """The films' own names, in each form that some row of the sheet uses."""
-    if names.is_empty():
-        return
-    if column != "path":
-        yield own
-        return
-    paths = own.to_frame().select(plain_paths(pl.first())).to_series()
-    deepest = paths.str.count_matches("/", literal=True).max()
-    for folders in names.str.count_matches("/", literal=True).unique():
-        if deepest is not None and folders <= deepest:
-            endings = paths.str.split("/").list.tail(folders + 1).list.join("/")
-            yield endings
-            if not rule.is_loose:
-                yield endings.to_frame().select(without_extension(pl.first())).to_series()
+class _Spellings:
+    """A column of the films' own names. Their paths are cut up once, for all rules."""
+
+    def __init__(self, own: pl.Series) -> None:
+        self._own = own.cast(pl.String)
+        self._endings: dict[int, pl.Series] = {}
+
+    def like(self, names: pl.Series, rule: _Rule) -> Iterator[pl.Series]:
+        """Yield the films' names in each form that some row of the sheet uses."""
+        if names.is_empty():
+            return
+        if self._own.name != "path":
+            yield self._own
+            return
+        deepest = self._steps.list.len().max()
+        for steps in names.str.count_matches("/", literal=True).unique() + 1:
+            if deepest is not None and steps <= deepest:
+                if steps not in self._endings:
+                    self._endings[steps] = self._steps.list.tail(steps).list.join("/")
+                yield (endings := self._endings[steps])
+                if not rule.is_loose:
+                    yield endings.to_frame().select(without_extension(pl.first())).to_series()
+
+    @cached_property
+    def _steps(self) -> pl.Series:
+        return self._own.to_frame().select(plain_paths(pl.first()).str.split("/")).to_series()
