@@ -1,5 +1,6 @@
 """The results as the rows of one flat sheet, a batch at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -24,6 +25,7 @@ from batchage.results.pseudonyms import (
 )
 
 _ROWS_A_BATCH = 40_000
+_MOST_BATCHES = 8  # a sorted batch may have rows in every part, which it must then read
 _LISTS = ("flags", "estimated_bones")
 _PLAIN = (
     *(
@@ -137,4 +139,5 @@ def _choose(results: Results, options: ExportOptions) -> tuple[pl.DataFrame, lis
 
 
 def _slices(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    return rows.iter_slices(_ROWS_A_BATCH) if rows.height else iter([rows])
+    size = max(_ROWS_A_BATCH, math.ceil(rows.height / _MOST_BATCHES))
+    return rows.iter_slices(size) if rows.height else iter([rows])
