@@ -142,25 +142,32 @@ def _rows_of(options: ForgetOptions, parts: Parts) -> pl.DataFrame:
 
     def only_theirs(group: str | pl.Expr) -> pl.Expr:
         group = pl.col(group) if isinstance(group, str) else group
-        return group.is_not_null() & (named.any() & (named | no_id).all()).over(group)
+        return _beside(named, group) & ~_beside(~named & ~no_id & _beside(named, group), group)
 
     film, path = pl.col("film"), pl.col("path")
     # Their film as it was once filed under another id.
-    their_film = film.is_not_null() & (named & pl.col("withdrawn").is_null()).any().over(film)
+    their_film = _beside(named & pl.col("withdrawn").is_null(), film)
     shown = their_film & (pl.col("withdrawn") == "misfiled").fill_null(False)
     anonymous = known_child().is_null()
-    shown |= their_film & anonymous & (named | anonymous).all().over(film)
+    shown |= their_film & anonymous & ~_beside(their_film & ~named & ~anonymous, film)
     shown |= no_id & pl.any_horizontal(map(only_theirs, _SHARED_BY_FILES))
     near = pl.lit(False)
     if options.patients:
         # A folder or container whose whole name is the id vouches for all but films.
-        own_folder = path.str.extract(rf"^(.*?[/!]{_any_of(options.patients)}(\.[a-z.]+[0-9]?!|/))")
+        holds_id = pl.when(path.str.contains_any(options.patients)).then(path)  # far quicker
+        pattern = rf"^(.*?[/!]{_any_of(options.patients)}(\.[a-z.]+[0-9]?!|/))"
+        own_folder = holds_id.str.extract(pattern)
         is_side_file = ~pl.col("status").is_in(["ok", "rejected"]).fill_null(False)
         shown |= no_id & is_side_file & only_theirs(own_folder)
-        first_path = pl.when(is_displaced()).then(path.str.replace("/[^/]*$", "")).otherwise(path)
-        near = path.str.contains(_as_a_word(options.patients)) | named.any().over(first_path)
+        first_path = pl.when(is_displaced()).then(path).str.replace("/[^/]*$", "").fill_null(path)
+        near = path.str.contains(_as_a_word(options.patients)) | _beside(named, first_path)
     theirs = named | shown.fill_null(False) | path.is_in(list(filter(None, files.values())))
     return rows.with_columns(theirs=theirs, doubtful=((no_id & near) | their_film) & ~theirs)
+
+
+def _beside(few: pl.Expr, group: pl.Expr) -> pl.Expr:
+    """Whether each row is in a group with one of the `few`. Null is no group."""
+    return group.is_in(group.filter(few).implode()).fill_null(False)
 
 
 def _as_stored(name: str, rows: pl.DataFrame) -> str | None:

@@ -316,7 +316,7 @@ def with_children(rows: pl.DataFrame) -> pl.DataFrame:
     many = (studies > _FEW_STUDIES) & (
         both_sexes | (born.max() - born.min() > _MANY_CHILDREN_YEARS)
     )
-    ids = counted.filter(pl.col("child").is_duplicated()).group_by("child")
+    ids = counted.filter(pl.len().over("child") > _FEW_STUDIES).group_by("child")
     shared = ids.agg(shared=(studies > _MOST_STUDIES_OF_A_CHILD) | many).filter("shared")
     has_id = pl.col("patient_key").is_not_null()
     is_shared = pl.col("child").is_in(shared["child"].implode())

@@ -35,6 +35,10 @@ _SETTLED = (*IDENTITY, *_STATEMENTS, "assumed_sex", *_ORIGIN, "known_as")
 _RUN_OF_ARRIVAL = pl.col("arrival").str.split(" ").list.first()
 _IS_RADIOGRAPH = pl.col("status").is_in(["ok", "rejected"]).fill_null(False)
 _UID = "sop_instance_uid"
+_FOR_MOVES = (
+    "film", "pixel_hash", "patient_key", "patient_id", _UID, "known_as", "status", "standing",
+    "run_id", "file_size", "file_stamp", "file_ctime",
+)  # fmt: skip
 
 
 class Plan(NamedTuple):
@@ -48,7 +52,7 @@ class Plan(NamedTuple):
 
 def plan(parts: Parts, *, thorough: bool) -> Plan:
     """Return what settles the rows. Unless `thorough`, only new rows' copies are looked for."""
-    stored = parts.read([*FOR_IDENTITY, *_SETTLED, "model", "standard", "file_ctime"])
+    stored = parts.read([*FOR_IDENTITY, *_SETTLED, *_FOR_MOVES, "model", "standard"])
     fingerprints = None
     if stored.select((_is_new() & pl.col("pixel_hash").is_not_null()).any()).item():
         fingerprints = Parts(parts.folder).read(["fingerprint"])["fingerprint"]
@@ -60,6 +64,12 @@ def plan(parts: Parts, *, thorough: bool) -> Plan:
     rows, stored = with_standing(rows), stored.filter(kept)
     changes = rows.select("path", *_SETTLED).filter(differ(stored, rows, _SETTLED))
     return Plan(changes, succeeded, moved, not differ(stored, rows, INPUTS).any())
+
+
+def may_find_moves(parts: Parts) -> bool:
+    """Return False if a thorough `plan` would leave settled rows as they are. This reads less."""
+    rows = parts.read(_FOR_MOVES).with_row_index("row")
+    return bool(_with_gone(_may_have_moved(rows, thorough=True))["gone"].any())
 
 
 def differ(old: pl.DataFrame, new: pl.DataFrame, columns: Iterable[str]) -> pl.Series:
@@ -282,9 +292,10 @@ def _may_have_moved(rows: pl.DataFrame, thorough: bool) -> pl.DataFrame:
         "likeness": of_two_runs & unhashed.any(),
         "unread": of_two_runs & (unhashed & (pl.col("status") == "error")).any(),
     }
-    found = [rows.filter(pl.col("origin").is_duplicated())["row"]]
+    found = [rows["row"].filter(rows["origin"].is_duplicated())]
     for key, holds in worth_a_look.items():
-        alike = rows.filter(pl.col(key).is_not_null() & pl.col(key).is_duplicated())
+        alike = rows.select("row", key, *{*holds.meta.root_names()} - {key})
+        alike = alike.filter(pl.col(key).is_not_null() & pl.col(key).is_duplicated())
         found.append(alike.filter((holds & (thorough | _is_new().any())).over(key))["row"])
     return rows[pl.concat(found).unique().sort()]
 

@@ -215,6 +215,8 @@ class Store:
 
     def vacate(self, paths: Collection[str]) -> None:
         """Free paths at which a folder now lies. A film's row is kept, and any other removed."""
+        if not paths:
+            return
         self._upgrade()
         taken = pl.Series(paths, dtype=pl.String)
         for number in self._parts_with(taken):
@@ -229,9 +231,9 @@ class Store:
 
         Unless `thorough`, only the new rows' copies are looked for on the disk.
         """
-        self._upgrade()
-        if not (thorough or self._may_lag()):
+        if not (self._may_lag() or (thorough and settling.may_find_moves(self.parts))):
             return 0
+        self._upgrade()
         plan = settling.plan(self.parts, thorough=thorough)
         self.update(plan.changes)  # first, since they hold what the other rows bequeath
         self.remove(plan.succeeded)
