@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
+from threadpoolctl import threadpool_limits
 
 from batchage.arrays import Array
 from batchage.cvm.cephalograms import Cephalograms, Values
@@ -147,11 +148,12 @@ def fit_model(
     _require_every_stage(stages[rows])
 
     values, classes = _subset(cohort.values, candidates, rows), stages[rows] - 1
-    details = (
-        fit_balanced(values, classes, cohort.baccetti_stages[rows], seed=seed)
-        if method == "balanced"
-        else fit_as_in_paper(values, classes, published=published)
-    )
+    with threadpool_limits(1, "blas"):  # more would only spin between the fits' small matrices
+        details = (
+            fit_balanced(values, classes, cohort.baccetti_stages[rows], seed=seed)
+            if method == "balanced"
+            else fit_as_in_paper(values, classes, published=published)
+        )
     needs = details.model.needs
     record = {
         "sexes": sorted(set(cohort.sexes[rows]) - {""}),

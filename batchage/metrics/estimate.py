@@ -195,15 +195,24 @@ def bootstrap_sums(
     a true limit of agreement only nine times in ten with 20 to 40 patients.
     """
     totals, n = sums.sum(axis=1, keepdims=True), round(sums[0].sum())
-    draws = _draws(sums.shape[1], seed)
+    blocks = sums.shape[1]
+
+    def of_means(some: Array) -> Array:
+        return np.array([statistic(some[1:] / some[0]) for statistic in statistics])
+
     with np.errstate(all="ignore"):
-        means = [some[1:] / some[0] for some in (totals, sums @ draws, totals - sums)]
-        outcomes = [[*map(statistic, means)] for statistic in statistics]
+        left_out = of_means(totals - sums)  # the jackknife
+        influences = (left_out.mean(axis=1, keepdims=True) - left_out) * (blocks - 1)
+        # In one product, since reading the draws takes most of the time.
+        drawn = np.vstack([sums, influences, influences**2]) @ _draws(blocks, seed)
+        shifts, squares = np.split(drawn[len(sums) :] / blocks, 2)
+        studentised = shifts / np.sqrt(squares - shifts**2)
+        outcomes = of_means(totals), of_means(drawn[: len(sums)]), influences, studentised
     estimates = []
-    for value, replicates, left_out in outcomes:
+    for value, replicates, influence, t in zip(*outcomes, strict=True):
         found = percentile_interval(float(value[0]), replicates, units, bounds)._replace(n=n)
         if units >= _FEW and found.low is not None and found.high is not None:
-            low, high = map(float, np.clip(value + _studentised_reach(left_out, draws), *bounds))
+            low, high = map(float, np.clip(value + _studentised_reach(influence, t), *bounds))
             found = found._replace(low=min(found.low, low), high=max(found.high, high))
         estimates.append(found)
     return estimates
@@ -225,14 +234,9 @@ def percentile_interval(value: float, replicates: Array, n: int, bounds: Bounds 
     return Estimate(value, min(float(low), value), max(float(high), value), n)
 
 
-def _studentised_reach(left_out: Array, draws: Array) -> Array:
-    """How far the bootstrap-t interval reaches down and up, from the jackknife's values."""
-    blocks = len(left_out)
-    with np.errstate(all="ignore"):
-        influence = (left_out.mean() - left_out) * (blocks - 1)
-        shift, square = np.array([influence, influence**2]) @ draws / blocks
-        t = shift / np.sqrt(square - shift**2)
-    t = t[np.isfinite(t)]
+def _studentised_reach(influence: Array, t: Array) -> Array:
+    """How far the bootstrap-t interval reaches down and up. `t` is that of each resample."""
+    blocks, t = len(influence), t[np.isfinite(t)]
     if len(t) < RESAMPLES / 2:
         return np.zeros(2)
     most = _MOST_STRETCH * special.stdtrit(blocks - 1, 0.975) / math.sqrt(blocks - 1)

@@ -107,7 +107,8 @@ class _Likelihood:
         beyond = self.sides * (intercepts[owner] - residuals[~self.exact, None]) / np.sqrt(within)
         log_chance = special.log_ndtr(beyond)
         joint = self.sum_bounds @ log_chance + _LOG_WEIGHTS
-        log_total = special.logsumexp(joint, axis=1, keepdims=True)
+        peak = joint.max(axis=1, keepdims=True)  # SciPy's logsumexp is far slower
+        log_total = peak + np.log(np.exp(joint - peak).sum(axis=1, keepdims=True))
         logs[some] += log_total[:, 0]
         pull = np.exp((joint - log_total)[owner] - beyond**2 / 2 - log_chance) / np.sqrt(2 * np.pi)
         slope = pull * self.sides / np.sqrt(within)
