@@ -6,8 +6,9 @@ that made it lists the film with that cell empty. `results.derive` works out wha
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import polars as pl
 
@@ -50,11 +51,16 @@ class GivenFacts:
             columns["assumed_sex"] = self._assumed_sex
         return columns
 
-    def corrections(self, stored: Iterable[Row]) -> Corrections:
+    def corrections(self, stored: pl.DataFrame) -> Corrections:
         """Return what changes in rows of `FOR_CORRECTIONS` that also say `gone` and `migrated`."""
         found, changed = Corrections(), []
         repeated: list[Row] = []
-        for row in stored:
+        named_by = self.sheet.columns if self.sheet else ()
+        stored = stored.select(
+            *{*FOR_CORRECTIONS, *named_by, "gone", "migrated"},
+            has_copy=pl.col("film").is_not_null() & pl.col("film").is_duplicated(),
+        )
+        for row in stored.iter_rows(named=True):
             stated = self._stated(row) if self.sheet or not row["gone"] else {}
             new = {name: self._replacement(row, name, stated.get(name)) for name in _STATEMENTS}
             changes: Row = {name: statement for name, statement in new.items() if statement}
@@ -66,7 +72,7 @@ class GivenFacts:
             if changes:
                 changed.append(row | changes | {"read_again": _needs_its_film(row, changes)})
             elif given := {n: s for n, s in stated.items() if s["value"] is not None}:
-                repeated.append(row | given)
+                repeated += [row | given] if row["has_copy"] else []
             elif not row["gone"]:
                 found.unlisted += any(row[n] and row[n]["value"] is not None for n in _STATEMENTS)
         # What the sheet still says of one copy must not give way to what it now says of another.
@@ -82,12 +88,16 @@ class GivenFacts:
     def _assumed_sex(self) -> str | None:
         return None if self.is_one_film else self.options.sex
 
+    @cached_property
+    def _sheet_hash(self) -> str:
+        assert self.options.metadata
+        return hashlib.sha256(os.fsencode(self.options.metadata.name)).hexdigest()[:12]
+
     def _stated(self, row: Row) -> dict[str, Row]:
         """By column. An empty cell is a statement without a value."""
         stated: dict[str, Row] = {}
-        if self.sheet and self.options.metadata and (facts := self.sheet.lookup(row)):
-            sheet = hashlib.sha256(os.fsencode(self.options.metadata.name)).hexdigest()[:12]
-            origin = {"sheet": sheet, "run_id": self.run_id, "loose": facts.is_loose}
+        if self.sheet and (facts := self.sheet.lookup(row)):
+            origin = {"sheet": self._sheet_hash, "run_id": self.run_id, "loose": facts.is_loose}
             years = None if facts.age_months is None else facts.age_months / 12
             both = {
                 "sheet_sex": origin | {"value": facts.sex, "of_child": facts.of_child},

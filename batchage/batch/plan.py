@@ -25,7 +25,6 @@ from batchage.batch.facts import FOR_CORRECTIONS, Corrections, GivenFacts
 from batchage.batch.options import RunOptions
 from batchage.errors import BatchageError
 from batchage.reasons import TRANSIENT
-from batchage.results.columns import Row
 from batchage.results.folder import CONTAINERS
 from batchage.results.identity import FILE_NAME, is_displaced
 from batchage.results.migrations import is_migrated, latest_rows
@@ -190,10 +189,10 @@ class StoredRows:
         """Return how many of the kept rows have a sex or age from a sheet or from --sex."""
         return self.rows["metadata"].filter(self._kept).count()
 
-    def for_corrections(self) -> Iterator[Row]:
-        """Yield the rows that facts bear on: not those whose path may now hold another film."""
+    def for_corrections(self) -> pl.DataFrame:
+        """Return the rows that facts bear on: not those whose path may now hold another film."""
         rows = self.rows.with_columns(gone=pl.Series(~self._met), migrated=is_migrated())
-        return rows.filter(~self._changed).iter_rows(named=True)
+        return rows.filter(~self._changed)
 
     def to_match(self, columns: Sequence[str], listed: Iterable[list[Entry]]) -> pl.DataFrame:
         """Return the rows that a sheet may name, beside the `listed` files that are to be read.

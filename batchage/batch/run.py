@@ -136,7 +136,7 @@ class _Run:
             # A file that was read again has inherited statements, which the sheet may take back.
             rows = store.parts.read([*FOR_CORRECTIONS, *self._sheet.columns, "standing"])
             rows = rows.filter(pl.col("standing").is_null(), ~is_migrated())
-            new = rows.with_columns(gone=False, migrated=False).iter_rows(named=True)
+            new = rows.with_columns(gone=False, migrated=False)
             store.update(self._facts.corrections(new).changes, self._origin())
         outcome.moved = store.settle(thorough=not self._stored.all_met())
         if containers := outcome.plan.containers.copy():

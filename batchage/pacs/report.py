@@ -209,17 +209,16 @@ class Reporter:
             for row in batch.iter_rows(named=True):
                 study_uid = row["study_instance_uid"]
                 by_study[study_uid].append(row["path"])
-                names[study_uid].update(_file_names(row))
-                if self._is_newer_than_its_report(row):
+                names[study_uid].update(own := _file_names(row))
+                if self._is_newer_than(own[0], row):
                     rewritten.add(study_uid)
         for study_uid in names.keys() - rewritten:
             if names[study_uid] == self._files.get(study_uid):
                 self._outcome.unchanged += len(by_study.pop(study_uid))
         return by_study
 
-    def _is_newer_than_its_report(self, row: Row) -> bool:
+    def _is_newer_than(self, report: str, row: Row) -> bool:
         """A corrected name, or a birth date a day off, changes the header and not the result."""
-        report = _file_names(row)[0]
         return report in self._files.get(row["study_instance_uid"], ()) and (
             (row["file_stamp"] or 0) > (self._output / report).stat().st_mtime_ns
         )

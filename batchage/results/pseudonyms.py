@@ -4,6 +4,7 @@ import hmac
 import os
 import secrets
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import polars as pl
@@ -79,6 +80,7 @@ def coarser(rows: pl.DataFrame) -> pl.DataFrame:
 def pseudonyms_of(names: pl.Series, kind: str, key: bytes) -> pl.Series:
     """Return the keyed hash of each name. `kind`, such as `patient`, goes into it and names it."""
 
+    @cache
     def pseudonym(name: str) -> str:
         digest = hmac.digest(key, f"{kind}:{name}".encode(), "sha256")
         # The prefix stops a spreadsheet from reading 12e34... as a number.

@@ -3,6 +3,7 @@ import pytest
 
 from batchage.api.results import forget_patients
 from batchage.errors import BatchageError
+from batchage.results import current
 from batchage.results.current import REVIEW_COLUMNS, WHOLE_ROW, Results, current_films
 from batchage.results.decisions import (
     LOG,
@@ -12,7 +13,7 @@ from batchage.results.decisions import (
     read_decisions,
     save_decisions,
 )
-from batchage.results.parts import stored_rows
+from batchage.results.parts import read_part, stored_rows
 from batchage.results.store import Store
 from batchage.standards.bones import BONES
 from batchage.standards.tw3_tables import STAGE_SCORES
@@ -163,3 +164,47 @@ def test_decisions_are_copied_and_forgotten(tmp_path):
     assert b"patient-a" not in (results / LOG).read_bytes()
     for folder in (results, copy):
         assert reviewed(folder)[0].filter(pl.col("review") == "excluded").height == 1
+
+
+@pytest.fixture
+def parts_read(monkeypatch):
+    """The names of the parts from which rows are fetched by their paths."""
+    names = []
+
+    def reading(part, columns):
+        names.append(part.name)
+        return read_part(part, columns)
+
+    monkeypatch.setattr(current, "read_part", reading)
+    return names
+
+
+def test_a_corrected_row_is_read_again_only_once_its_part_has_changed(tmp_path, parts_read):
+    write(tmp_path, film("a"), film("b"))
+    decide(tmp_path, "a", verdict="corrected", stages={"radius": "H"})
+    results, columns = Results(tmp_path), ["stage_radius", "age_years"]
+    for _ in range(3):
+        assert results.films(columns).row(0) == ("/pacs/a", "H", 8.0)
+    assert len(parts_read) == 1
+    write(tmp_path, film("a", age_years=9.0))
+    assert results.films(columns).row(0) == ("/pacs/a", "H", 9.0)
+
+
+def test_batches_read_each_part_once_whatever_the_order_asked_for(
+    tmp_path, parts_read, monkeypatch
+):
+    monkeypatch.setattr("batchage.results.store._ROWS_A_PART", 2)
+    write(tmp_path, *map(film, "abcdef"))
+    batches = Results(tmp_path).batches([f"/pacs/{name}" for name in "acebdf"], ["sex"], 2)
+    assert pl.concat(batches)["path"].to_list() == [f"/pacs/{name}" for name in "abcdef"]
+    assert len(parts_read) == 3
+
+
+def test_one_patients_films_are_as_they_are_among_all(tmp_path):
+    write(tmp_path, film("a"), film("b"), film("c", patient_id="patient-a"))
+    decide(tmp_path, "a", verdict="corrected", sex="M")
+    results, columns = Results(tmp_path), [*WHOLE_ROW, "child", "best", "age"]
+    own = results.films(columns, patient="patient-a")
+    assert own["sex"].to_list() == ["M", "M"]
+    assert own.equals(results.films(columns).filter(patient_id="patient-a"))
+    assert results.films(columns, patient="nobody").is_empty()

@@ -133,3 +133,11 @@ def test_a_hand_does_not_inherit_the_row_of_a_picture_with_its_name_and_size(tmp
     shutil.rmtree(old)
     after = run(fill(tmp_path / "new", {"1.bmp": "hand 1"}), tmp_path / "results")
     assert after["status"][0] == "ok"
+
+
+def test_a_gone_file_that_is_like_no_other_needs_no_settling(tmp_path, monkeypatch):
+    archive = fill(tmp_path / "archive", FILES)
+    before = run(archive, tmp_path / "results")
+    (archive / "a/hand.dcm").unlink()
+    monkeypatch.setattr("batchage.results.settle.plan", None)
+    assert run(archive, tmp_path / "results").equals(before)
