@@ -53,6 +53,14 @@ def test_the_docs_cite_each_benchmark_and_no_other():
     assert set(re.findall(r"python (?:-m )?benchmarks[ ./]([a-z_]+)", text)) == set(NAMES)
 
 
+def test_commands_are_timed_at_two_sizes():
+    done = benchmarks("commands", "start-up", "forget", "review", "--scale", 0.001)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^\| start-up, --help \|  \| [\d.]+ \|  \|  \| [\d.]+ \|$", done.stdout, re.M)
+    timed = re.findall(r"^\| (\w+).* \| 100 rows \|(?: [\d.,]+ ?[\d.]* \|){4}$", done.stdout, re.M)
+    assert timed == ["forget", *["review"] * 4]
+
+
 def environment_of(folder, names):
     """Return the Python of a new environment: links to these packages and to what they require."""
     venv.create(folder, symlinks=True)
