@@ -16,6 +16,7 @@ from batchage.reasons import NotScored
 # A film has spare pixels for a hand that is small in its frame, so a reduced image may have this
 # share of its side. A run reads the image again, whole, if the hand turns out to need them.
 _ENOUGH = 0.74
+_LEAST_QUICK_STEP = 1.2  # old pixels to a new one; nearer to 1, interpolating would blur
 _PREVIEW_SIDE = 240  # pixels; the detector's view of a larger one would need shrinking first
 
 _MOST_MARKED = 0.08  # of the image
@@ -156,15 +157,16 @@ def _shrink(pixels: Array, shape: tuple[int, int]) -> Array:
     """Keeps 8- and 16-bit integers as they are; wider ones become floats."""
     if pixels.dtype not in (np.uint8, np.uint16, np.int16):
         pixels = pixels.astype(np.int16 if pixels.dtype == np.int8 else np.float32)
-    # Down to half the size, linear interpolation leaves out no pixel, and is far quicker than area.
+    # Halving is OpenCV's fast case; the last, uneven step then has few pixels to read.
     while pixels.shape[0] >= 2 * shape[0] and pixels.shape[1] >= 2 * shape[1]:
         rows, columns = pixels.shape[0] // 2, pixels.shape[1] // 2
         pixels = cv2.resize(pixels[: 2 * rows, : 2 * columns], (columns, rows))
-    steps, interpolation = np.divide(pixels.shape, shape), cv2.INTER_LINEAR
-    if steps.min() < 1:
-        interpolation = cv2.INTER_CUBIC
-    elif steps.max() > 2:  # pixels that are not square
-        interpolation = cv2.INTER_AREA
+    steps = np.divide(pixels.shape, shape)
+    if steps.min() > _LEAST_QUICK_STEP and steps.max() < 2:
+        # The mean of four samples is as smooth as an area's, in a third of the time. A single one
+        # would let a scatter grid's lines through as moiré.
+        return cv2.resize(cv2.resize(pixels, (2 * shape[1], 2 * shape[0])), shape[::-1])
+    interpolation = cv2.INTER_CUBIC if steps.min() < 1 else cv2.INTER_AREA
     return cv2.resize(pixels, shape[::-1], interpolation=interpolation)
 
 

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
+from batchage.archive import greyscale
 from batchage.archive.reader import read_image
 from tests.archive.storage import DEEP, GREY, NO_WINDOW, stored
 
@@ -70,3 +71,17 @@ def test_a_window_that_flattens_collimation_and_a_marker_is_kept():
     pixels[90:130, 90:110] = 4000
     reading = read_image(stored(pixels, WindowCenter=1024, WindowWidth=2048))
     assert reading.columns["flags"] == []
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_shrinking_smooths_a_scatter_grid_as_averaging_areas_does(seed):
+    rng = np.random.default_rng(seed)
+    step, period = rng.uniform(1.05, 1.99), rng.uniform(2.2, 3)
+    lines = 2000 + 500 * np.sin(np.arange(round(400 * step)) * 2 * np.pi / period)
+    pixels = np.tile(lines, (len(lines), 1)).astype(np.uint16)
+    # Each new pixel's mean, from the running sum of the old ones.
+    edges = np.linspace(0, len(lines), 401)
+    sums = np.interp(edges, np.arange(len(lines) + 1), np.append(0, lines.cumsum()))
+    means, shrunk = np.diff(sums) / np.diff(edges), greyscale._shrink(pixels, (400, 400))[200]
+    assert shrunk.std() < 1.1 * means.std()
+    assert np.corrcoef(shrunk, means)[0, 1] > 0.9
