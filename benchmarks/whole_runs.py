@@ -3,8 +3,9 @@
     python -m benchmarks whole_runs [CASE...] [--repeats 3] [--backend auto] [--syntax NAME]
     python -m benchmarks whole_runs hands --quick
 
-The cases are mixed, mixed-jpeg-2000, mixed-jpeg-ls, hands, few, few-first and rerun; by default,
-all. --scale 0.002 shrinks the archives for a trial, and --data names the folder of public films.
+The cases are mixed, mixed-jpeg-2000, mixed-jpeg-ls, mixed-jpeg-lossless, hands, few, few-first,
+calls and rerun; by default, all. --scale 0.002 shrinks the archives for a trial, and --data names
+the folder of public films. --avx2 keeps the libraries from AVX-512, which many processors lack.
 
 The films are public ones, enlarged to between 2 and 4.5 million pixels of 12 bits. An archive
 repeats about a hundred of them as hard links, so it lies in memory. The two releases run whole and
@@ -62,6 +63,25 @@ def slowed(call):
 os.stat, os.lstat, os.scandir = map(slowed, (os.stat, os.lstat, os.scandir))
 """
 
+ONE_AT_A_TIME = """
+import pathlib, sys, time, batchage
+
+model = batchage.load_model(backend=sys.argv[2])
+films = sorted(pathlib.Path(sys.argv[1]).iterdir())
+model.score(films[0])
+started = time.perf_counter()
+assert {model.score(film).status for film in films} <= {"ok", "rejected"}
+print(time.perf_counter() - started)
+"""
+
+AVX2 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "OPENCV_CPU_DISABLE": "AVX512-SKX,AVX512-CLX",
+    "OPENCV_IPP": "avx2",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+}
+
 
 class Case(NamedTuple):
     title: str
@@ -69,15 +89,18 @@ class Case(NamedTuple):
     share_of_hands: float
     syntax: str | None  # None for the rerun, which reads nothing
     first_run: bool = False  # so no compiled engines are cached
+    by_calls: bool = False  # of `model.score`, without the time to start
 
 
 CASES = {
     "mixed": Case("radiographs, 6% hands", 4000, 0.06, "uncompressed"),
     "mixed-jpeg-2000": Case("radiographs, 6% hands", 4000, 0.06, "jpeg-2000"),
     "mixed-jpeg-ls": Case("radiographs, 6% hands", 1000, 0.06, "jpeg-ls"),
+    "mixed-jpeg-lossless": Case("radiographs, 6% hands", 1000, 0.06, "jpeg-lossless"),
     "hands": Case("hands", 1500, 1, "uncompressed"),
     "few": Case("hands", 64, 1, "uncompressed"),
     "few-first": Case("hands, in a machine's first run", 64, 1, "uncompressed", first_run=True),
+    "calls": Case("hands, each by `model.score`", 200, 1, "uncompressed", by_calls=True),
     "rerun": Case("unchanged files, at 1 ms a look", 100_000, 0, None),
 }
 
@@ -115,7 +138,7 @@ class Bench:
         (now, earlier), ratios = np.median(times, axis=0), times[:, 1] / times[:, 0]
         spread = f" ({ratios.min():.2f} to {ratios.max():.2f})" if repeats > 1 else ""
         found = [title, f"{now:.1f}", f"{earlier:.1f}", f"{np.median(ratios):.2f}{spread}"]
-        if not case.syntax:
+        if case.by_calls or not case.syntax:
             return [*found, "", "", ""], None
         scored = " / ".join(str(self._scored(release, archive)) for release in self._releases)
         if quick:
@@ -130,6 +153,8 @@ class Bench:
         )
 
     def _run_both(self, archive: Path, case: Case) -> list[float]:
+        if case.by_calls:
+            return [self._call(release, archive) for release in self._releases]
         times = []
         for release in self._releases:
             if case.first_run:  # for each, or the second might load what the first has compiled
@@ -189,6 +214,12 @@ class Bench:
         env = os.environ | {"PYTHONPATH": paths}
         return _timed(*command, "--backend", self._backend, cwd=self._scratch, env=env)[0]
 
+    def _call(self, release: str, archive: Path) -> float:
+        env = os.environ | {"PYTHONPATH": str(self._releases[release])}
+        return float(
+            _timed("-c", ONE_AT_A_TIME, archive, self._backend, cwd=self._scratch, env=env)[1]
+        )
+
     def _scored(self, release: str, archive: Path) -> int:
         rows = pl.read_parquet(f"{archive}-{release}/*.parquet", columns=["status"])
         assert rows.height == len(os.listdir(archive)) and "error" not in rows["status"]
@@ -234,6 +265,8 @@ def _timed(*arguments: object, **options) -> tuple[float, str]:
 
 def main(options: argparse.Namespace) -> None:
     cv2.setNumThreads(1)
+    if options.avx2 and not AVX2.items() <= os.environ.items():  # libraries look as they load
+        os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
     runs, steps, repeats = [], [], 1 if options.quick else options.repeats
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
@@ -247,7 +280,7 @@ def main(options: argparse.Namespace) -> None:
             steps += [step] if step else []
     headings = ["Archive", "Seconds", f"Seconds of {EARLIER}", f"Speed-up over {EARLIER}"]
     headings += [f"Hands scored, now / by {EARLIER}", "Speed-up over a plain script"]
-    print(f"On {processor()}, with --backend {options.backend}:\n")
+    print(f"On {processor()}{', held to AVX2' * options.avx2}, with --backend {options.backend}:\n")
     print(table([*headings, "Times as long as reading and decoding alone"], runs))
     if steps:
         headings = ["Milliseconds a file on one core", "Reading and decoding"]
@@ -260,6 +293,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; or all")
     parser.add_argument("--quick", action="store_true", help="one pair of runs, and nothing else")
+    parser.add_argument("--avx2", action="store_true", help="as a processor without AVX-512")
     parser.add_argument("--scale", type=float, default=1, help="of the archives; 0.002 is a trial")
     parser.add_argument("--repeats", type=int, default=3, help="of each pair of runs")
     parser.add_argument("--backend", default="cpu", help="auto, on a machine with a GPU")
