@@ -25,8 +25,8 @@ _MOST_NAMED = 5
 
 def find_row(results: Results, name: str) -> Row:
     """Return the row of the one file that `name` means: a path or its end, a UID or another id."""
-    rows = results.films([*_IDS, "status", "standing"], every_file=True)
-    for found in _rows_named(rows, name):
+    for named in _rows_named(results.films(_IDS, every_file=True, reviewed=False), name):
+        found = results.rows(named["path"], ["status", "standing"])
         for preferred in (pl.col("status") != "skipped", pl.col("standing") == "current"):
             narrower = found.filter(preferred)
             found = narrower if narrower.height else found

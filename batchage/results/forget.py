@@ -154,7 +154,7 @@ def _rows_of(options: ForgetOptions, parts: Parts) -> pl.DataFrame:
     near = pl.lit(False)
     if options.patients:
         # A folder or container whose whole name is the id vouches for all but films.
-        holds_id = pl.when(path.str.contains_any(options.patients)).then(path)  # far quicker
+        holds_id = pl.when(path.str.contains_any([*options.patients])).then(path)  # far quicker
         pattern = rf"^(.*?[/!]{_any_of(options.patients)}(\.[a-z.]+[0-9]?!|/))"
         own_folder = holds_id.str.extract(pattern)
         is_side_file = ~pl.col("status").is_in(["ok", "rejected"]).fill_null(False)
