@@ -139,10 +139,14 @@ def _spare_pandas() -> None:
     """pyarrow looks once for pandas, and loading that takes longer than storing a day's rows."""
     import pyarrow as pa
 
-    if "pandas" not in sys.modules:
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        pa.array([], pa.null())
-        del sys.modules["pandas"]
+    class WithoutPandas:
+        def find_spec(self, name: str, path: object, target: object = None) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, finder := WithoutPandas())
+    pa.array([], pa.null())
+    sys.meta_path.remove(finder)
 
 
 def _in_words(folder: Path, path: str) -> list[str]:

@@ -179,6 +179,15 @@ def test_no_public_sample_gets_an_age(data, tmp_path):
     assert {row["reason"] for row in decodable} == {"no_hand"}
 
 
+def test_a_run_stores_rows_without_loading_pandas(tmp_path):
+    pytest.importorskip("pandas")
+    film = save(tmp_path / "IM1", hand())
+    code = "import sys, batchage.cli; batchage.cli.main(standalone_mode=False); "
+    code += "assert 'pandas' not in sys.modules; import pandas"
+    subprocess.run([sys.executable, "-c", code, "run", film, "-o", tmp_path / "out"], check=True)
+    assert rows_by_name(tmp_path / "out")["IM1"]["status"] == "ok"
+
+
 def test_the_driver_starts_without_the_libraries_that_only_workers_need():
     code = "import sys, batchage.cli.run, batchage.batch.run; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
