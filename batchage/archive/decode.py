@@ -197,7 +197,7 @@ def _decode_jpeg(frame: bytes, dataset: Dataset) -> Array:
     header = _jpeg_header(frame)
     _require_shape(header.shape, dataset, header.components)
     end = frame.rfind(_END, header.scan_start)
-    stream = memoryview(frame)[: end + 2] if end > 0 else frame.rstrip(b"\0") + _END
+    stream: Any = memoryview(frame)[: end + 2] if end > 0 else frame.rstrip(b"\0") + _END
     if header.process == _JPEG_LS:
         try:
             return imagecodecs.jpegls_decode(stream)

@@ -117,7 +117,8 @@ def _is_panel(shape: Array, on_page: Array) -> bool:
     filled = _PANEL_FILL * width * height
     if not (cv2.contourArea(shape) > filled and 0.5 < width / height < 2):
         return False
-    return np.count_nonzero(on_page[top : top + height, left : left + width]) >= filled  # no letter
+    is_letter = np.count_nonzero(on_page[top : top + height, left : left + width]) < filled
+    return not is_letter
 
 
 def _has_outlines(film: Film) -> bool:

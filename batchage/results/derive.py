@@ -78,10 +78,13 @@ def derive_by_own_standard(
 ) -> pl.DataFrame:
     """As `derive`, each row under the tables that `standard_of` gives for its `standard`."""
     names = rows.select(pl.when(pl.col("by_sex").is_not_null()).then("standard")).to_series()
+    standards = {name: standard_of(name) for name in names.unique()}
+    if len({standard.id for standard in standards.values()}) == 1:  # which spares moving rows
+        return derive(rows, standards[names[0]])
     derived = rows.drop(READERS_VALUES.names(), strict=False)
-    for name in names.unique():
+    for name, standard in standards.items():
         places = names.eq_missing(name).arg_true()
-        derived = with_rows(derived, places, derive(rows[places], standard_of(name)))
+        derived = with_rows(derived, places, derive(rows[places], standard))
     return derived
 
 

@@ -5,6 +5,7 @@ and correct or withdraw what they have sent.
 """
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -70,9 +71,10 @@ def identify(rows: pl.DataFrame, fingerprints: pl.Series | None = None) -> pl.Da
 
 def each_alone(rows: pl.DataFrame) -> pl.DataFrame:
     """Return rows with the `film`, `patient_key` and `standing` of a file that has no copy."""
-    return rows.with_columns(own_film(), patient_key="patient_id", standing=pl.lit("current"))
+    return rows.with_columns_seq(own_film(), patient_key="patient_id", standing=pl.lit("current"))
 
 
+@cache
 def own_film() -> pl.Expr:
     """Return `film` for rows that have none yet. A radiograph without a hand may have no hash."""
     by_uid = pl.concat_str(_UID, "image_width", "image_height", separator="/", ignore_nulls=True)

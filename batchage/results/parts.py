@@ -35,7 +35,7 @@ _PLAIN_TYPES = {
 }  # fmt: skip
 
 Version = tuple[int, ...]  # of a file; any change alters it
-_checked: set[Version] = set()  # a command may read a gigabyte of parts several times
+_formats: dict[Version, int] = {}  # of checked parts; a command may read a gigabyte several times
 
 
 def _arrow_type(declared: Any) -> pa.DataType:
@@ -54,6 +54,9 @@ SCHEMA = pa.schema(
     metadata={VERSION_KEY: str(FORMAT_VERSION)},
 )
 NO_ROWS = pl.Schema(SCHEMA).to_frame()  # an Arrow table would import pandas, if that is installed
+
+# Trying a dictionary on lists of floats would take most of the time of writing, and save nothing.
+_TEXTS = [field.name for field in SCHEMA if field.type == pa.string()]
 
 
 class DamagedPartError(BatchageError):
@@ -126,7 +129,7 @@ def is_outdated(part: Path) -> bool:
 def encode_part(rows: pl.DataFrame) -> bytes:
     """Return whole rows as the bytes of a part."""
     buffer = pa.BufferOutputStream()
-    with pq.ParquetWriter(buffer, SCHEMA, compression="zstd") as writer:
+    with pq.ParquetWriter(buffer, SCHEMA, compression="zstd", use_dictionary=_TEXTS) as writer:
         writer.write_table(rows.to_arrow().cast(SCHEMA))
         writer.add_key_value_metadata({_CHECKSUM_KEY: _MARK + b"0" * _DIGITS})
     content = buffer.getvalue().to_pybytes()
@@ -159,6 +162,9 @@ def _read(part: Path, file: IO[bytes], columns: Sequence[str]) -> pl.DataFrame:
 
 
 def _format(part: Path, file: IO[bytes]) -> int:
+    if (state := _version(file)) in _formats:
+        return _formats[state]
+    is_old = time.time() - state[-1] / 1e9 > _CLOCK_STEP_SECONDS  # so any change will be noticed
     has_checksum = _verify(part, file)
     try:
         version = pq.read_metadata(file).metadata.get(VERSION_KEY, b"")
@@ -169,6 +175,8 @@ def _format(part: Path, file: IO[bytes]) -> int:
         raise BatchageError(f"{part} was written by a newer batchage, or by another program.")
     if int(version) >= FIRST_WITH_CHECKSUM and not has_checksum:
         raise DamagedPartError(part)
+    if has_checksum and is_old:
+        _formats[state] = int(version)
     return int(version)
 
 
@@ -179,17 +187,12 @@ def _version(file: IO[bytes]) -> Version:
 
 def _verify(part: Path, file: IO[bytes]) -> bool:
     """Returns whether there was a checksum."""
-    version = _version(file)
-    if version in _checked:
-        return True
     content = file.read()
     if (mark := content.rfind(_MARK)) < 0:
         return False
     start = mark + len(_MARK)
     if content[start : start + _DIGITS] != _checksum(content, start):
         raise DamagedPartError(part)
-    if time.time() - version[-1] / 1e9 > _CLOCK_STEP_SECONDS:  # so any change will be noticed
-        _checked.add(version)
     return True
 
 
