@@ -8,6 +8,15 @@ from pathlib import Path
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "POLARS_MAX_THREADS"), "1"
 )
+# glibc then keeps the memory of one film for the next, and in huge pages.
+_MALLOC = {"mmap_threshold": 32 * 2**20, "trim_threshold": 64 * 2**20, "hugetlb": 1}
+
+
+def worker_variables() -> dict[str, str]:
+    """Return what a worker's environment adds to this process's. The user's own tunables win."""
+    tunables = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
+    tunables += filter(None, [os.environ.get("GLIBC_TUNABLES")])
+    return ONE_THREAD | {"GLIBC_TUNABLES": ":".join(tunables)}
 
 
 def usable_cpus() -> int:
@@ -26,7 +35,7 @@ def start_worker(code: str, pipe: int) -> subprocess.Popen[bytes]:
     """Run Python `code` in a silent child with one thread, and give it the descriptor `pipe`."""
     return subprocess.Popen(
         [sys.executable, "-P", "-c", code, str(pipe)],
-        env=os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        env=os.environ | worker_variables() | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         pass_fds=[pipe],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

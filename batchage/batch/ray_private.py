@@ -19,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from batchage.archive.bucket_login import login_files
-from batchage.cores import ONE_THREAD
+from batchage.cores import worker_variables
 from batchage.errors import BatchageError
 
 _OBJECT_STORE_BYTES_A_CPU = 96 * 2**20
@@ -98,7 +98,7 @@ def _private_settings(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
         **login_files(),
-        **ONE_THREAD,
+        **worker_variables(),
     }
 
 
