@@ -7,6 +7,8 @@ copy. So its hash, `pixel_hash`, is the same however a film is stored and howeve
 import hashlib
 import io
 import math
+from functools import partial
+from types import ModuleType
 from typing import NamedTuple
 
 import cv2
@@ -99,30 +101,32 @@ def reduce_pixels(pixels: Array, level: int) -> Array:
     kind = np.int16 if lowest >= -2048 and pixels.max() < 4096 else np.int32
     if pixels.dtype == np.uint16 and kind == np.int16:
         pixels = pixels.view(kind)
+    # Only 32-bit pixels can overflow. Stored hashes depend on sums that wrap, and OpenCV's do not.
+    halve = partial(_halve_rows, library=np if pixels.itemsize > 2 else cv2)
     for _ in range(level):
         halved = np.empty(_reduced_shape(pixels.shape, 1), kind)
         for top in range(0, len(pixels), _STRIP):
             strip = pixels[max(top - 2, 0) : top + _STRIP + 1]  # the filter's reach
-            low = _halve_rows(strip.astype(kind, copy=False))[int(top > 0) :][: _STRIP // 2]
-            halved[top // 2 :][: len(low)] = cv2.transpose(_halve_rows(cv2.transpose(low)))
+            low = halve(strip.astype(kind, copy=False))[int(top > 0) :][: _STRIP // 2]
+            halved[top // 2 :][: len(low)] = cv2.transpose(halve(cv2.transpose(low)))
         pixels = halved
     return pixels
 
 
-def _halve_rows(values: Array) -> Array:
+def _halve_rows(values: Array, library: ModuleType) -> Array:
     """Both lifting steps, in place where possible. The ends are mirrored."""
     even, odd = values[::2], values[1::2]  # OpenCV reads rows with gaps twice as fast as NumPy
     details = np.empty((len(even) + 1, values.shape[1]), values.dtype)
     inner = details[1 : len(even)]
-    cv2.add(even[:-1], even[1:], inner)
+    library.add(even[:-1], even[1:], inner)
     inner >>= 1
-    cv2.subtract(odd[: len(inner)], inner, inner)
+    library.subtract(odd[: len(inner)], inner, inner)
     details[-1] = odd[-1] - even[-1] if len(odd) == len(even) else details[-2]
     details[0] = details[1]
     low = details[:-1] + details[1:]
     low += 2
     low >>= 2
-    return cv2.add(low, even, low)
+    return library.add(low, even, low)
 
 
 def _reduction_level(shape: tuple[int, ...]) -> int:

@@ -9,7 +9,7 @@ import pytest
 from pydicom import uid
 
 from batchage.archive import reader
-from batchage.archive.reduced import reduce_pixels
+from batchage.archive.reduced import hash_of_reduced, reduce_pixels
 from batchage.archive.walk import walk
 from batchage.backends.bundle import load_bundle
 from batchage.hand.geometry import apply, between_sizes
@@ -72,6 +72,11 @@ def test_the_computed_reduced_image_equals_that_of_a_codec():
         np.testing.assert_array_equal(
             reduce_pixels(pixels, level).clip(-(2**15), 2**15 - 1), decoded
         )
+
+
+def test_the_hash_of_pixels_whose_sums_overflow_is_the_one_that_results_hold():
+    pixels = (np.arange(300 * 70, dtype=np.uint32) * np.uint32(2654435761) >> 2).reshape(300, 70)
+    assert hash_of_reduced(reduce_pixels(pixels, 2)) == "aedfa946c2a3dc30105a"
 
 
 SIGNED = LARGE.astype(np.int16) - 2048
