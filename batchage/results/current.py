@@ -327,7 +327,8 @@ class Results:
         corrections = marks.filter(corrected)
         present = rows["path"].filter(rows["path"].is_in(corrections["path"].implode()))
         if len(present) and (altered := [n for n in rows.columns if n in _FOLLOW_A_CORRECTION]):
-            whole = self._fetch(present, [n for n in COLUMNS if n in altered or n not in _BULKY])
+            needed = [name for name in COLUMNS if name in altered or name not in _BULKY]
+            whole = self._fetch(present.unique(), needed)
             whole = whole.join(corrections.select("path", *READERS_VALUES), on="path")
             derived = derive_by_own_standard(whole, self._standard)
             places = rows["path"].is_in(derived["path"].implode()).arg_true()

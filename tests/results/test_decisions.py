@@ -208,3 +208,10 @@ def test_one_patients_films_are_as_they_are_among_all(tmp_path):
     assert own["sex"].to_list() == ["M", "M"]
     assert own.equals(results.films(columns).filter(patient_id="patient-a"))
     assert results.films(columns, patient="nobody").is_empty()
+
+
+def test_a_corrected_row_may_be_asked_for_twice(tmp_path):
+    write(tmp_path, film("a"), film("b"))
+    decide(tmp_path, "a", verdict="corrected", sex="M")
+    rows = Results(tmp_path).rows(["/pacs/a", "/pacs/b", "/pacs/a"], ["sex"])
+    assert rows["sex"].to_list() == ["M", "F", "M"]
