@@ -4,6 +4,7 @@ Every command and the Python calls read the results through `current_films` or `
 a run is writing. The stored rows are never changed by it.
 """
 
+import io
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -113,7 +114,7 @@ class Results:
         self._parts, self._lock = Parts(folder), threading.RLock()
         self._standard = cache(partial(kept_standard, folder))
         # Every call asks for the corrected rows, and the reading room for one row again and again.
-        self._few_rows = lru_cache(_KEPT_READS)(_rows_in)
+        self._few_rows = lru_cache(_KEPT_READS)(_rows_to_keep)
         self._versions: tuple[object, object] = (None, None)  # of the parts, and of the log
         self._rows = NO_ROWS  # all of them, with the columns that settle and decide
         self._verdicts = _Verdicts(NO_ROWS, [])
@@ -314,10 +315,12 @@ class Results:
         names = tuple(dict.fromkeys(["path", "status", *columns]))
         found, versions = [NO_ROWS.select(names)], self._parts.versions
         for (number,), some in known.group_by(PART):
-            read = self._few_rows if some.height <= _FEW_ROWS else _rows_in
-            part = part_path(self.folder, number)
+            part, its_paths = part_path(self.folder, number), tuple(some["path"])
             with suppress(FileNotFoundError):  # a writer has just removed its last row
-                found.append(read(part, versions.get(number), tuple(some["path"]), names))
+                if len(its_paths) <= _FEW_ROWS:
+                    found.append(self._few_rows(part, its_paths, names, versions.get(number)))
+                else:
+                    found.append(_rows_in(part, its_paths, names))
         rows = pl.concat(found).drop(known.columns[1:], strict=False).join(known, on="path")
         return asked.to_frame().join(rows, on="path", maintain_order="left")
 
@@ -416,11 +419,15 @@ class _Verdicts:
         )
 
 
-def _rows_in(
-    part: Path, _version: object, paths: Sequence[str], columns: Sequence[str]
-) -> pl.DataFrame:
-    """The part's version is there for a cache to go by."""
+def _rows_in(part: Path, paths: Sequence[str], columns: Sequence[str]) -> pl.DataFrame:
     return latest_rows(read_part(part, columns).filter(pl.col("path").is_in(paths)))
+
+
+def _rows_to_keep(
+    part: Path, paths: Sequence[str], columns: Sequence[str], _version: object
+) -> pl.DataFrame:
+    """For a cache, which goes by the version. Unless copied, rows hold all their part's texts."""
+    return pl.DataFrame.deserialize(io.BytesIO(_rows_in(part, paths, columns).serialize()))
 
 
 def _mark(answer: Answer | None, sex_of_child: str | None) -> Row:

@@ -215,3 +215,11 @@ def test_a_corrected_row_may_be_asked_for_twice(tmp_path):
     decide(tmp_path, "a", verdict="corrected", sex="M")
     rows = Results(tmp_path).rows(["/pacs/a", "/pacs/b", "/pacs/a"], ["sex"])
     assert rows["sex"].to_list() == ["M", "F", "M"]
+
+
+def test_a_row_that_is_kept_at_hand_does_not_hold_the_rest_of_its_part(tmp_path):
+    write(tmp_path, *(film(f"{n:0200}") for n in range(200)))
+    [part] = tmp_path.glob("part-*")
+    kept = Results(tmp_path)._few_rows(part, (f"/pacs/{7:0200}",), ("path", "patient_id"), None)
+    assert kept["patient_id"].to_list() == [f"patient-{7:0200}"]
+    assert kept.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size() < 2000
