@@ -104,7 +104,7 @@ class Cases:
 
 
 def load_cases(
-    folder: Path | Results,
+    source: Path | Results,
     columns: Sequence[str] = (),
     *,
     reviewed: bool = True,
@@ -115,7 +115,7 @@ def load_cases(
     Without `reviewed`, no reader's decision is applied, so the values are the model's own. With
     `patient`, the files are only those under that id or key.
     """
-    results = folder if isinstance(folder, Results) else Results(folder, reviewed=reviewed)
+    results = source if isinstance(source, Results) else Results(source, reviewed=reviewed)
     rows = results.films([*_ALWAYS, *columns], every_file=True, reviewed=reviewed, patient=patient)
     files = Cases(results, rows.with_columns(pl.lit(None, pl.String).alias(LEFT_OUT)))
     return files.narrowed("Films", NO_FILM)

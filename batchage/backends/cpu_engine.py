@@ -89,7 +89,7 @@ class CpuEngine:
             self._bundle.graph_hash(self._network),
             openvino.__version__,
             _SETTINGS,
-            _GROUP,
+            _GROUP,  # as often as `_multiply_as_groups_do` repeats a row
         ]
         facts += [example.shape[1:] for example in self._examples]
         facts += [_CORE.get_property("CPU", name) for name in _PROCESSOR]
