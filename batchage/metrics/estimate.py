@@ -206,7 +206,8 @@ def bootstrap_sums(
         # In one product, since reading the draws takes most of the time.
         drawn = np.vstack([sums, influences, influences**2]) @ _draws(blocks, seed)
         shifts, squares = np.split(drawn[len(sums) :] / blocks, 2)
-        studentised = shifts / np.sqrt(squares - shifts**2)
+        # With a floor, or rounding would decide whether a resample of equal values counts.
+        studentised = shifts / np.sqrt(np.maximum(squares - shifts**2, 1e-9 * squares))
         outcomes = of_means(totals), of_means(drawn[: len(sums)]), influences, studentised
     estimates = []
     for value, replicates, influence, t in zip(*outcomes, strict=True):

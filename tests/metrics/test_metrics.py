@@ -200,3 +200,10 @@ def test_a_mean_of_shares_that_never_miss_or_never_hit_keeps_wilsons_interval(co
     hits, known = np.full((3, 8), count / 8), np.ones((3, 8), bool)
     found = ordinal.mean_of_shares([*hits], [*known])
     assert found[1:3] == pytest.approx(proportion_confint(count, 8, method="wilson"))
+
+
+def test_rounding_does_not_decide_the_interval_of_nearly_constant_values():
+    values = np.append(np.zeros(24), 1)
+    offsets = np.random.default_rng(0).uniform(0, 9, 20)
+    highs = [mean(values + offset).high - offset for offset in offsets]
+    assert np.ptp(highs) < 1e-6
