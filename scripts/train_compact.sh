@@ -24,7 +24,6 @@ others=(--other-hands "$work/other-hands")
 
 if [ "$start" = imagenet ]; then
   train keypoints -o "$work/start"
-  train detector "${others[@]}" -o "$work/start"
   from=()
   schedule=(--epochs 36)
 else
@@ -33,11 +32,13 @@ else
   schedule=(--epochs 14 --set stages.training.learning_rate=7e-4)
 fi
 
+train detector "${from[@]}" "${others[@]}" -o "$work/detector" \
+  --steps 16000 --set detector.training.learning_rate=1.5e-3
 train keypoints "${from[@]}" "${others[@]}" --teacher "$work/start" -o "$work/keypoints" \
   --steps 3500 --set keypoints.training.learning_rate=2e-3 --set keypoints.most_model_marked=5000
 
 stages=(
-  --keypoints "$work/keypoints" --detector "$work/start" --crop-with "$work/start"
+  --keypoints "$work/keypoints" --detector "$work/detector" --crop-with "$work/start"
   --stage-source model_labelled --stages "$shipped/visible-stages.csv"
   --training-data "RSNA Pediatric Bone Age Challenge 2017 (Halabi et al., Radiology 2018; 290(2):498-503)"
   --licence "Research, education and other non-commercial use only; see MODEL_CARD.md"

@@ -12,11 +12,10 @@ from batchage.hand.inference import FilmBatch, Networks
 
 SIZE = 160  # pixels across the detector's view
 
-# Below this, a film is not searched. The faintest hand among the val films, in any pose, has 0.14.
+# Below this, a film is not searched. The faintest hand among the val films, dim or cut, has 0.17.
 _FAINTEST = 0.1
-# For a preview, chosen on val films in hard poses. The faintest hand that could be scored had 0.11
-# at the first look, and each had 0.4 at one of the three. One non-hand in ten gets through.
-_WORTH_A_CLOSE_LOOK, _ENOUGH_AT_FIRST, _ENOUGH_LATER = 0.06, 0.25, 0.3
+# For a preview, chosen on the same films. Four non-hands in five need only the first look.
+_WORTH_A_CLOSE_LOOK, _ENOUGH_AT_FIRST, _ENOUGH_LATER = 0.08, 0.25, 0.3
 _CLOSE_UP = shift(0, -0.5) @ stretch(2.2, 2.2)  # in hand space
 _ANOTHER = 0.15  # the least for a film's further hands
 _MOST_HANDS = 4

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.nn import functional
 
 from batchage.arrays import Array
 from batchage.backends.bundle import shipped_folder
@@ -104,12 +105,24 @@ class _DetectorObjective(Objective):
         # Where a film may hold an unmarked hand, nothing but the marked one is judged.
         logits = torch.where((known[:, None, None, None] > 0) | (centres > 0.1), logits, -20)
         misplaced = ((found - placements).abs() * weights).sum(dim=(1, 2, 3)).mean()
-        return heatmap_loss(logits, centres, torch.ones_like(known)[:, None]) + misplaced
+        located = heatmap_loss(logits, centres, torch.ones_like(known)[:, None]) + misplaced
+        return located + _verdict_loss(logits, centres)
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
         batch = self._val(np.arange(len(self._val.hands))[:_VAL_FILMS], np.random.default_rng(0))
         return {"val loss": float(self(*self._machine.tensors(batch)))}
+
+
+def _verdict_loss(logits: Tensor, centres: Tensor) -> Tensor:
+    """For each hand's best cell, and the best cell that is far from every hand.
+
+    The focal loss is content with any score under a tenth, which leaves a preview in doubt.
+    """
+    best_around = functional.max_pool2d(logits, 3, stride=1, padding=1)
+    missed = (functional.softplus(-best_around) * (centres == 1)).sum(dim=(1, 2, 3))
+    imagined = functional.softplus(logits.masked_fill(centres > 0.01, -20).amax(dim=(1, 2, 3)))
+    return (missed + imagined).mean()
 
 
 def train_detector(options: DetectorOptions, say: Say) -> Path:
@@ -140,7 +153,10 @@ def _train(job: TrainingJob, options: DetectorOptions) -> None:
             for split in ("train", "val")
         )
         torch.manual_seed(job.recipe.seed)
-        network = detector_network(recipe.design, pretrained=recipe.pretrained)
+        start = _start(job, recipe.design)
+        network = detector_network(recipe.design, pretrained=recipe.pretrained and not start)
+        if start:
+            network.load_state_dict(start.network.state_dict())
     job.say(f"{len(train.hands) + len(others):,} hands and {len(train.non_hands):,} non-hands.")
     digest = job.digest("detector", [*train.hands, *others], len(train.non_hands), keypoints.digest)
     fit(
@@ -153,9 +169,29 @@ def _train(job: TrainingJob, options: DetectorOptions) -> None:
         curves=job.output / "detector-curves",
     )
     if machine.leads:
-        written = SavedNetwork("detector", network, recipe.design).save(job.output)
+        _soften(network)
+        terms = start.terms if start else {}
+        written = SavedNetwork("detector", network, recipe.design, terms).save(job.output)
         job.drop_cache()
         job.say(f"Wrote {written}")
+
+
+@torch.no_grad()
+def _soften(network: DetectorNetwork) -> None:
+    """Halve the logits. `_verdict_loss` leaves a half-hidden hand too low for `hand`'s limits."""
+    for values in network.centre.parameters():
+        values /= 2
+
+
+def _start(job: TrainingJob, design: dict[str, Any]) -> SavedNetwork | None:
+    """The detector of the model to fine-tune, if it has one of this design."""
+    if (
+        job.start
+        and job.start.manifest.detector
+        and job.start.manifest.design("detector") == design
+    ):
+        return load_saved(job.start.folder, "detector")
+    return None
 
 
 def _warped(pixels: Array, to_view: Array, size: int) -> Array:

@@ -136,6 +136,11 @@ def test_a_detector_and_heads_tuned_on_ranges_of_stages_reach_the_bundle(tmp_pat
     afresh = ("--set", "detector.pretrained=false", "--set", "detector.training.batch=4")
     assert "val loss" in command("train", "detector", *shared, *afresh, "--steps", 2)
     assert load_saved(output, "detector").design == load_bundle().manifest.design("detector")
+    command("train", "detector", *shared, *afresh, "--steps", 2, "--from", "compact")
+    tuned, shipped = (load_saved(folder, "detector") for folder in (output, shipped_folder()))
+    assert tuned.terms == load_bundle().terms
+    weights = [saved.network.merge[0].weight.detach().ravel() for saved in (tuned, shipped)]
+    assert 0.95 < np.corrcoef(weights)[0, 1] < 1
 
     ranges = [row | {"stage_ulna": "a - h", "stage_source": "Model-labelled"} for row in rows]
     tuning = ("train", "stages", *shared, "--from", "compact", "--detector", shipped_folder())
