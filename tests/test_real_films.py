@@ -141,7 +141,7 @@ def test_a_preview_passes_faint_hands_and_turns_most_other_parts_away(data, scor
         assert passes(small) and passes(255 - small)
     index = pl.read_csv(data / "non-hands/index.csv").filter(split="val")
     others = index.filter(pl.col("part") != "hand_oblique")["file"]
-    assert np.mean([passes(read_file(data / "non-hands" / name).film) for name in others]) < 0.12
+    assert np.mean([passes(read_file(data / "non-hands" / name).film) for name in others]) < 0.06
 
 
 def test_searches_are_spared_where_they_would_find_nothing_new(data, scorer, monkeypatch):
@@ -159,12 +159,12 @@ def test_searches_are_spared_where_they_would_find_nothing_new(data, scorer, mon
     index = pl.read_csv(data / "non-hands/index.csv").filter(split="val")
     non_hands = [data / "non-hands" / name for name in index["file"]]
     hands = sorted((data / "other-hands").glob("*.jpg"))[::4]
-    (scored, few), (_, wasted) = map(scored_and_searched, (hands, non_hands))
+    (scored, _), (_, wasted) = map(scored_and_searched, (hands, non_hands))
     monkeypatch.setattr(landmarks, "_WELL_PLACED", landmarks._PLAIN_TO_SEE)
     monkeypatch.setattr(landmarks, "_SMALL_HAND", np.inf)
-    (possible, many), (_, all_wasted) = map(scored_and_searched, (hands, non_hands))
+    (possible, _), (_, all_wasted) = map(scored_and_searched, (hands, non_hands))
     assert scored >= possible > 30
-    assert few <= many and wasted < all_wasted
+    assert wasted < all_wasted / 2
 
 
 def test_full_size_films_agree_with_their_small_copies(data, scorer):
