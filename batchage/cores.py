@@ -8,8 +8,8 @@ from pathlib import Path
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "POLARS_MAX_THREADS"), "1"
 )
-# glibc then keeps the memory of one film for the next, and in huge pages.
-_MALLOC = {"mmap_threshold": 32 * 2**20, "trim_threshold": 64 * 2**20, "hugetlb": 1}
+# glibc then keeps the memory of one film for the next, in huge pages, whichever thread fetched it.
+_MALLOC = {"mmap_threshold": 32 * 2**20, "trim_threshold": 64 * 2**20, "hugetlb": 1, "arena_max": 1}
 
 
 def worker_variables() -> dict[str, str]:

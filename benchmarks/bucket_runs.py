@@ -36,7 +36,7 @@ HANDS, OTHER_RADIOGRAPHS = 0.06, 0.14
 def mixed_archive(count: int) -> dict[str, bytes]:
     dice = np.random.default_rng(0)
     hands = [stored_as("uncompressed", twelve_bits(c.film()), c.sex, c.name) for c in COMPOSITES]
-    blotches = cv2.resize(dice.integers(0, 256, (8, 6), np.uint8), (300, 400))
+    blotches = cv2.resize(np.random.default_rng(2).integers(0, 256, (8, 6), np.uint8), (300, 400))
     other = stored_as("uncompressed", twelve_bits(blotches), name="other")
     ct = radiograph(dice.integers(0, 256, (512, 512)), "ct", "F", 120)
     ct.Modality, ct.SOPClassUID = "CT", CTImageStorage
@@ -92,6 +92,8 @@ def main() -> None:
             folders = {where: scratch / f"{where}-{n}" for where in archives}
             times.append([timed(archives[w], folders[w], options.workers, env) for w in archives])
             assert outcomes(folders["Disk"]).equals(outcomes(folders["Bucket"]))
+            # Or searching the other radiographs would slow both runs, and flatter the bucket.
+            assert not outcomes(folders["Disk"]).filter(reason="no_hand")["pixel_hash"].count()
     disk, bucket = np.median(times, axis=0)
     rows = {"Disk": disk, "Bucket": bucket, "Ratio": bucket / disk}
     print(f"{len(files):,} files, {options.workers} worker(s), on {processor()}\n")

@@ -32,6 +32,7 @@ import cv2
 import numpy as np
 import polars as pl
 import pydicom
+from pydicom.pixels import get_decoder
 
 from batchage.archive.decode import decode
 from batchage.archive.entry import Entry
@@ -145,10 +146,12 @@ class Bench:
             return [*found, scored, "", ""], None
         sample = self._write_archive(f"{name}-sample", case, min(count, SAMPLE))
         decoding, reading, whole = self._steps(sample)
-        plain, limit = self._plain_script(sample, count), decoding * count / usable_cpus()
+        limit, over_plain = decoding * count / usable_cpus(), ""
+        if get_decoder(SYNTAXES[case.syntax][0]).is_available:  # some need a plugin under the GPL
+            over_plain = f"{self._plain_script(sample, count) / now:.1f}"
         steps = (decoding, reading - decoding, whole - reading)
         return (
-            [*found, scored, f"{plain / now:.1f}", f"{now / limit:.1f}"],
+            [*found, scored, over_plain, f"{now / limit:.2f}"],
             [title, *(f"{1000 * seconds:.1f}" for seconds in steps)],
         )
 

@@ -180,7 +180,7 @@ def _train(job: TrainingJob, options: DetectorOptions) -> None:
 def _soften(network: DetectorNetwork) -> None:
     """Halve the logits. `_verdict_loss` leaves a half-hidden hand too low for `hand`'s limits."""
     for values in network.centre.parameters():
-        values /= 2
+        values.mul_(0.5)
 
 
 def _start(job: TrainingJob, design: dict[str, Any]) -> SavedNetwork | None:

@@ -173,7 +173,8 @@ def test_a_rerun_only_lists(mixed, relay, tmp_path):
     results = shutil.copytree(mixed[0] / "results", tmp_path / "results")
     summary = score_archive(["s3://films/export", Path("S3://films/export/notes")], results)
     assert summary.unchanged == 1139 and not any(summary.counts.values())
-    assert not [request for request in relay.requests if request.range]
+    # A zip that could not be opened is tried again.
+    assert {request.key for request in relay.requests if request.range} <= {"export/tiny.zip"}
     assert any("continuation-token" in request.query for request in relay.requests)
 
 

@@ -105,7 +105,9 @@ def test_a_lost_finger_bone_is_estimated_from_the_others(scorer, upright, fault)
     assert np.array(BONES)[lost].tolist() == bones
     assert found.maturity.stages[lost] == pytest.approx(upright.maturity.stages[lost], abs=1)
     assert found.maturity.bone_age == pytest.approx(upright.maturity.bone_age, abs=0.4)
-    assert np.ptp(found.interval) > np.ptp(upright.interval)
+    terms = found.maturity.interval_terms(found.maturity.bone_age)
+    if_read = 2 * load_bundle().method.interval.half_width(terms)
+    assert np.ptp(found.interval) == pytest.approx(1.15 * if_read)
 
 
 @pytest.mark.parametrize("kind", MILD | SEEN | UNSEEN)

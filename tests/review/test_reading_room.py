@@ -307,7 +307,7 @@ def test_a_list_that_shows_ages_ends_blindness_and_no_other_does(page, folder, s
     for _ in range(6):
         type_in(page, "#gp-age", "9")
     unopened = [row["blind"] for row in readings(page, folder) if row["path"] not in opened]
-    assert len(unopened) >= 3 and set(unopened) == {blind}
+    assert len(unopened) == 6 - len(opened) >= 2 and set(unopened) == {blind}
 
 
 def test_a_missing_file_is_skipped_and_a_reload_keeps_the_sample_and_the_place(page, folder):
