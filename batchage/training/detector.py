@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import cv2
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchage.arrays import Array
-from batchage.backends.bundle import shipped_folder
+from batchage.backends.bundle import Bundle, shipped_folder
 from batchage.errors import BatchageError
 from batchage.hand import detection, geometry
 from batchage.hand.anatomy import fit_pose
@@ -29,6 +29,7 @@ from batchage.training.films import CachedFilm
 from batchage.training.job import Say, TrainingJob, start_job
 from batchage.training.loop import Course, Machine, Objective, fit
 from batchage.training.options import DetectorOptions
+from batchage.training.recipe import Detector
 from batchage.training.weights import SavedNetwork, load_saved, weights_file
 
 _VAL_FILMS = 96
@@ -153,10 +154,8 @@ def _train(job: TrainingJob, options: DetectorOptions) -> None:
             for split in ("train", "val")
         )
         torch.manual_seed(job.recipe.seed)
-        start = _start(job, recipe.design)
-        network = detector_network(recipe.design, pretrained=recipe.pretrained and not start)
-        if start:
-            network.load_state_dict(start.network.state_dict())
+        detector = _first_detector(job.start, recipe)
+        network = cast(DetectorNetwork, detector.network)
     job.say(f"{len(train.hands) + len(others):,} hands and {len(train.non_hands):,} non-hands.")
     digest = job.digest("detector", [*train.hands, *others], len(train.non_hands), keypoints.digest)
     fit(
@@ -170,8 +169,7 @@ def _train(job: TrainingJob, options: DetectorOptions) -> None:
     )
     if machine.leads:
         _soften(network)
-        terms = start.terms if start else {}
-        written = SavedNetwork("detector", network, recipe.design, terms).save(job.output)
+        written = detector.save(job.output)
         job.drop_cache()
         job.say(f"Wrote {written}")
 
@@ -183,15 +181,12 @@ def _soften(network: DetectorNetwork) -> None:
         values.mul_(0.5)
 
 
-def _start(job: TrainingJob, design: dict[str, Any]) -> SavedNetwork | None:
-    """The detector of the model to fine-tune, if it has one of this design."""
-    if (
-        job.start
-        and job.start.manifest.detector
-        and job.start.manifest.design("detector") == design
-    ):
-        return load_saved(job.start.folder, "detector")
-    return None
+def _first_detector(start: Bundle | None, recipe: Detector) -> SavedNetwork:
+    """That of the model to fine-tune, if it has one of the recipe's design; or else a new one."""
+    if start and start.manifest.detector and start.manifest.design("detector") == recipe.design:
+        return load_saved(start.folder, "detector")
+    network = detector_network(recipe.design, pretrained=recipe.pretrained)
+    return SavedNetwork("detector", network, recipe.design)
 
 
 def _warped(pixels: Array, to_view: Array, size: int) -> Array:
