@@ -11,6 +11,7 @@ from itertools import groupby
 import pytest
 
 from batchage.demo.export import radiograph
+from batchage.hand.composites import COMPOSITES
 from tests.batch.kills import stored
 from tests.batch.ray_nodes import with_site
 from tests.batch.runs import invoke
@@ -59,20 +60,29 @@ if any("default_worker" in word for word in sys.orig_argv):
             {fault}
         while open({log!r}).read().count("dumps") < {scorers}:  # or the run might end without one
             time.sleep(0.1)
-        time.sleep(0.2)  # so that calls pile up
         return assess(self, films)
 
     Scorer.assess_for_both_sexes, Scorer.__init__ = noted_assess, noted_begin
 
     from batchage.batch import ray_actors as actors
 
-    actors._FILMS_A_CALL = 1
+    score, scored = actors.GpuScorerActor._score, []
+
+    def score_after_a_queue(self, films):
+        for _ in range(900):
+            if scored or len(films) + len(self._waiting) >= {queue}:
+                break
+            time.sleep(0.1)
+        scored.append(len(films))
+        return score(self, films)
+
+    actors._FILMS_A_CALL, actors.GpuScorerActor._score = 1, score_after_a_queue
 """
 
 
-def run_on_gpus(base, *options, **machine):
+def run_on_gpus(base, *options, queue=0, **machine):
     usual = {"gpus": 2, "exclusive": False, "seconds": 120, "fault": CRASH, "at_start": "pass"}
-    site = SITE.format(log=str(base / "log"), bad_shape=BAD_SHAPE, **usual | machine)
+    site = SITE.format(log=str(base / "log"), bad_shape=BAD_SHAPE, queue=queue, **usual | machine)
     command = ["run", base / "export", "-o", base / "results", "--runner", "ray", *options]
     (base / "output").write_text(
         batchage(*command, env=os.environ | with_site(base / "site", site))
@@ -100,7 +110,17 @@ def test_a_film_that_kills_a_scorer_costs_one_row(base):
         pids = [entry["pid"] for entry in log if entry["gpu"] == gpu]
         assert len(list(groupby(pids))) == len(set(pids)) > 0
     assert {entry["dumps"] for entry in log if "dumps" in entry} == {0}
-    assert max(entry.get("films", 0) for entry in log) > 1  # calls of one film each were merged
+
+
+def test_calls_that_wait_for_the_gpu_are_merged_and_each_gets_its_own_rows(tmp_path):
+    for n in range(30):
+        save(tmp_path / f"export/{n:02}", hand(str(n), COMPOSITES[n % len(COMPOSITES)]))
+    invoke("run", tmp_path / "export", "-o", tmp_path / "on-the-cpu", "--backend", "cpu")
+    # A reader has two calls under way, so the GPU is held until both readers are waiting for it.
+    log = run_on_gpus(tmp_path, "--workers", 2, gpus=1, scorers=1, queue=4)
+
+    assert max(entry.get("films", 0) for entry in log) > 1
+    assert stored(tmp_path / "results").equals(stored(tmp_path / "on-the-cpu"))
 
 
 def test_films_that_freeze_one_scorer_for_two_readers_cost_their_rows(tmp_path):
