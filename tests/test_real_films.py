@@ -72,7 +72,7 @@ def test_an_absent_finger_is_never_read(scorer, hands, finger):
         return as_film(absent_finger(film, points, finger, rng))
 
     bones = [BONES.index(bone) for bone in FINGERS[finger][1]]
-    found = changed(scorer, hands[::6], without)
+    found = changed(scorer, [h for h in hands if "two_hands" not in h[3].flags], without)
     assert sum(bool(a.maturity) and not a.maturity.estimated[bones].all() for a in found) <= 1
 
 

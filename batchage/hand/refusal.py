@@ -24,6 +24,8 @@ _TOO_YOUNG = ("too_young", "The hand seems to be a baby's, with too little bone 
 _NEWBORN_YEARS = 1.0
 _MOST_ESTIMATED = 2  # finger bones
 _FINGERS = [[BONES.index(f"{bone}{ray}") for bone in ("pp", "mp", "dp")] for ray in (3, 5)]
+_TOWARDS_THE_PALM = {"dp1": "pp1", "dp3": "mp3", "mp3": "pp3", "dp5": "mp5", "mp5": "pp5"}
+_OUTER, _INNER = np.array([[*map(BONES.index, pair)] for pair in _TOWARDS_THE_PALM.items()]).T
 _FOREARM = [BONES.index("radius"), BONES.index("ulna")]
 
 
@@ -40,8 +42,9 @@ class RefusalLimits:
     flat_share: float = 0.4
     bone_legibility: float = 0.0
     mean_legibility: float = 0.0  # of the bones that can be read
-    # The same, where others cannot. A ring leaves the rest clear, and a double exposure does not.
+    # The same, beside another sign of harm. A ring leaves the rest clear; a second hand does not.
     rest_legibility: float = 0.0
+    plain_confidence: float = 0.0  # a lower mean of the eight surest points is such a sign
     bone_spread: float = 3.0  # years
     gp_gap: float = 2.0  # years
     interval_width: float = 100.0  # years
@@ -97,13 +100,18 @@ class BoneFaults:
     hidden: Array  # from the keypoint network
     wiped_out: Array  # bone is never of one grey; exposure, a window or a mask makes it so
     legibility: Array
+    sureness: Array | float = 1.0  # (N,) of the landmarks
     gp_age: Array | None = None  # (N, 1) what the network makes of the hand as it is
 
     def unreadable(self, limits: RefusalLimits) -> Array:
-        """Return whether each bone (N, 13) has any of the faults."""
-        return (
-            self.cut | self.hidden | self.wiped_out | ~(self.legibility >= limits.bone_legibility)
-        )
+        """Return whether each bone (N, 13) has any of the faults.
+
+        The bone before a hidden one may be a stump, so it must be clearer than others.
+        """
+        needed = np.full(self.legibility.shape, limits.bone_legibility, float)
+        before_a_gap = np.where(self.hidden[:, _OUTER], limits.rest_legibility, 0)
+        needed[:, _INNER] = before_a_gap.clip(limits.bone_legibility)
+        return np.asarray(self.cut | self.hidden | self.wiped_out | ~(self.legibility >= needed))
 
     def refusals(self, limits: RefusalLimits, can_estimate: bool) -> Refusals:
         """Refuse the hands with too many unreadable bones, or too little detail in the rest.
@@ -115,7 +123,8 @@ class BoneFaults:
         unfit = lost[:, _FOREARM].any(axis=1) | (lost.sum(axis=1) > most_lost)
         kept = self.legibility.sum(axis=1, where=~lost) / np.maximum(1, (~lost).sum(axis=1))
         spoiled = NotScored("poor_image", "Noise, blur or other damage hides the bones' detail.")
-        needed = np.where(lost.any(axis=1), limits.rest_legibility, 0).clip(limits.mean_legibility)
+        harmed = lost.any(axis=1) | (self.sureness < limits.plain_confidence)
+        needed = np.where(harmed, limits.rest_legibility, 0).clip(limits.mean_legibility)
         refusals = dict.fromkeys(_rows(kept < needed), spoiled)
         for n in _rows(unfit):
             if self.cut[n].any():

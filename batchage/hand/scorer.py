@@ -133,12 +133,15 @@ class Scorer:
             crops = cropper.plan(batch.shapes, films[seen], hands.points[seen])
             flat, by_sex = self._read_crops(batch, crops)
             cut = refusal.beyond_the_edge(batch.shapes[crops.films], windows[seen])
+            hidden = refusal.hidden_bones(hands[seen], limits)
+            sureness = refusal.sureness(hands[seen])
             for sex, outputs in by_sex.items():
                 faults = refusal.BoneFaults(
                     cut=cut[:, REGION_OF_BONE],
-                    hidden=refusal.hidden_bones(hands[seen], limits),
+                    hidden=hidden,
                     wiped_out=(flat > limits.flat_share)[:, REGION_OF_BONE],
                     legibility=outputs.get("legibility", np.ones_like(outputs["latents"])),
+                    sureness=sureness,
                     gp_age=outputs.get("gp_age"),
                 )
                 self._stage([found[n][sex] for n in seen], outputs, faults, TW3[sex])

@@ -37,7 +37,8 @@ _CONFIDENCE_RANGE = (0.3, 0.9)
 _MOST_SPOILED = 300
 _HIDDEN = (0.02, 0.2)  # of the points' extent: how far behind the mask the last one lies
 _ROOM = 1.25
-_BELOW_FLAT_HANDS = 0.1  # in confidence
+_BELOW_FLAT_HANDS = 0.1  # in confidence; with the shipped network, oblique views lie lower still
+_LEAST_SURE_HANDS = 0.05  # whose bones must be clearer, since a second hand may lie over them
 _WIDEST_USEFUL_YEARS = 7.0  # of the TW3 age; near 11 years, a few points move a boy by a year
 _FILMS_TO_LIMIT_WIDTH = 100  # with fewer, every film's interval has the same width
 _FILMS_AT_ONCE = 16
@@ -121,7 +122,8 @@ def calibrate(
         usual,
         point_confidence=round(point, 3),
         mean_confidence=round(point + usual.mean_confidence - usual.point_confidence, 3),
-        flat_confidence=_flat_confidence(found),
+        flat_confidence=round(_sureness_at(found, _LOST_HANDS) - _BELOW_FLAT_HANDS, 2),
+        plain_confidence=round(_sureness_at(found, _LEAST_SURE_HANDS), 2),
         bone_spread=_widened(usual.bone_spread, [m.bone_spread for m in maturities]),
         gp_gap=_widened(usual.gp_gap, [m.gp_gap for m in maturities]),
         interval_width=widest,
@@ -181,10 +183,9 @@ def point_confidence(wanted: Array, unwanted: Array, limit: float) -> float:
     return float(np.clip(limit, *_CONFIDENCE_RANGE))
 
 
-def _flat_confidence(assessments: Sequence[Assessment]) -> float:
-    """Well below what flat hands have. With the shipped network, oblique views lie lower still."""
+def _sureness_at(assessments: Sequence[Assessment], quantile: float) -> float:
     seen = [float(sureness(a.hand)) for a in assessments if a.hand and a.maturity]
-    return round(float(np.quantile(seen or [0], _LOST_HANDS)) - _BELOW_FLAT_HANDS, 2)
+    return float(np.quantile(seen or [0], quantile))
 
 
 def _nearly_all(values: Sequence[Any]) -> float:

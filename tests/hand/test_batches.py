@@ -143,3 +143,34 @@ def test_a_finger_without_its_outer_joints_has_no_first_bone_either():
     stump, tip = refusal.hidden_bones(hands, refusal.RefusalLimits())
     assert np.array(BONES)[stump].tolist() == ["pp5", "mp5", "dp5"]
     assert np.array(BONES)[tip].tolist() == ["dp5"]
+
+
+LIMITS = refusal.RefusalLimits(
+    bone_legibility=0.7, mean_legibility=0.89, rest_legibility=0.93, plain_confidence=0.83
+)
+
+
+@pytest.mark.parametrize(("tip", "before"), [("dp1", "pp1"), ("dp3", "mp3"), ("mp5", "pp5")])
+def test_a_dim_bone_before_a_hidden_one_is_taken_for_a_stump(tip, before):
+    gap, none = np.isin(BONES, tip), np.zeros((3, 13), bool)
+    faults = refusal.BoneFaults(
+        cut=none,
+        hidden=np.array([gap, gap, none[0]]),
+        wiped_out=none,
+        legibility=np.where(np.isin(BONES, before), [[0.8], [0.95], [0.8]], 1.0),
+    )
+    lost = [set(np.array(BONES)[hand]) for hand in faults.unreadable(LIMITS)]
+    assert lost == [{tip, before}, {tip}, set()]
+
+
+def test_unsure_landmarks_and_dim_bones_are_refused_only_together():
+    none = np.zeros((3, 13), bool)
+    faults = refusal.BoneFaults(
+        cut=none,
+        hidden=none,
+        wiped_out=none,
+        legibility=np.repeat([[0.91], [0.91], [0.99]], 13, axis=1),
+        sureness=np.array([0.78, 0.88, 0.78]),
+    )
+    refused = faults.refusals(LIMITS, can_estimate=True)
+    assert {n: why.reason for n, why in refused.items()} == {0: "poor_image"}
