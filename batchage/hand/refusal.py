@@ -4,6 +4,7 @@ The rules on a stack of hands return the reason for each one that they refuse, b
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,8 +25,8 @@ _TOO_YOUNG = ("too_young", "The hand seems to be a baby's, with too little bone 
 _NEWBORN_YEARS = 1.0
 _MOST_ESTIMATED = 2  # finger bones
 _FINGERS = [[BONES.index(f"{bone}{ray}") for bone in ("pp", "mp", "dp")] for ray in (3, 5)]
-_TOWARDS_THE_PALM = {"dp1": "pp1", "dp3": "mp3", "mp3": "pp3", "dp5": "mp5", "mp5": "pp5"}
-_OUTER, _INNER = np.array([[*map(BONES.index, pair)] for pair in _TOWARDS_THE_PALM.items()]).T
+_THUMB = [BONES.index("pp1"), BONES.index("dp1")]
+_INNER, _OUTER = np.array([pair for digit in (_THUMB, *_FINGERS) for pair in pairwise(digit)]).T
 _FOREARM = [BONES.index("radius"), BONES.index("ulna")]
 
 
