@@ -196,6 +196,7 @@ def _connect_as_before(bucket: str, endpoint: str) -> Any:
 
 
 def _connect(bucket: str, server: Server) -> Any:
+    # Not at the top: Ray's guard imports this module without site-packages.
     from obstore.exceptions import BaseError
     from obstore.store import GCSStore, S3Store
 

@@ -11,6 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+# Before any thread starts, or one may find the library half imported by another.
+from obstore.exceptions import BaseError, InvalidPathError
+
 from batchage.archive import bucket_login
 from batchage.archive.bucket_login import Server, client
 from batchage.errors import BatchageError
@@ -238,8 +241,6 @@ def _slashes(url: str) -> Iterator[int]:
 
 @contextmanager
 def _explained(url: str) -> Iterator[None]:
-    from obstore.exceptions import BaseError, InvalidPathError
-
     try:
         yield
     except InvalidPathError:

@@ -9,6 +9,7 @@ import random
 import shutil
 import ssl
 import subprocess
+import sys
 import tarfile
 import tempfile
 import threading
@@ -206,6 +207,28 @@ def test_show_review_and_report_fetch_their_films(mixed, tmp_path):
     batchage("report", base / "results", "-o", tmp_path / "reports", "--all")  # a new process
     reports = map(pydicom.dcmread, (tmp_path / "reports").rglob("*.dcm"))
     assert {report.PatientID for report in reports} == {"anna", "bert", "inner", "odd", "tarred"}
+
+
+DURING_A_SLOW_IMPORT = """
+import builtins, time
+
+def slowed(name, globals=None, locals=None, fromlist=(), level=0, real=builtins.__import__):
+    if name == "_obstore" and fromlist == ("*",):  # it has its modules, but no functions yet
+        time.sleep(1)
+    return real(name, globals, locals, fromlist, level)
+
+builtins.__import__ = slowed
+from batchage.archive import bucket_login, buckets
+
+bucket_login.allow("s3://films", bucket_login.configured_server("s3://films"))
+first = buckets.REQUESTS.submit(buckets.find_object, "s3://films/ready")
+time.sleep(0.5)
+assert buckets.find_object("s3://films/ready").size == first.result().size == 3
+"""
+
+
+def test_no_thread_meets_the_client_library_half_imported(server):
+    subprocess.run([sys.executable, "-c", DURING_A_SLOW_IMPORT], check=True)
 
 
 def test_no_key_goes_to_another_server_than_the_runs(mixed, relay, tmp_path, monkeypatch):
