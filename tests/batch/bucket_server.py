@@ -12,7 +12,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -107,12 +107,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _ask(port, method, path, body=None):
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-    try:
-        connection.request(method, quote(path), body)
-        return connection.getresponse().status
-    finally:
-        connection.close()
+    """A 500 is tried again, as by any S3 client: the server's parts now and then reconnect."""
+    for _ in range(10):
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(method, quote(path), body)
+            if (status := connection.getresponse().status) != 500:
+                break
+        time.sleep(0.2)
+    return status
 
 
 def put(objects, bucket=PRIVATE):
